@@ -1,0 +1,1 @@
+"""Few-shot image classification that can also answer "none of these"."""
