@@ -1,0 +1,86 @@
+"""Argument checks that all ops share. None of them waits for a GPU."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from hypermix_fast.errors import InputError
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+INDICES = (torch.int64, torch.int32)
+
+Description = tuple[torch.Size, torch.dtype, torch.device]
+
+
+def signature(**specs: str) -> Callable[..., None]:
+    """Build a check of shapes, dtypes and devices, to be called with the tensors in this order.
+
+    A spec names the axes, as in "E S C"; axes of one name must agree. "D+1" is one longer than D,
+    "N>0" may not be empty, "3" is that size, and "..." is any number of axes. Tensors are floating
+    point, unless the spec ends in ": index" or ": uint8".
+    """
+
+    def check_descriptions(*descriptions: Description) -> None:
+        _check(specs, descriptions)
+
+    # At few-shot sizes a full check costs as much as the op, so shapes that passed are remembered.
+    remembered = lru_cache(maxsize=256)(check_descriptions)
+
+    def check(*tensors: Tensor) -> None:
+        try:
+            descriptions = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+        except AttributeError:
+            kinds = ", ".join(type(tensor).__name__ for tensor in tensors)
+            raise InputError(f"{', '.join(specs)} must be torch tensors, not {kinds}") from None
+        (check_descriptions if torch.compiler.is_compiling() else remembered)(*descriptions)
+
+    return check
+
+
+def check_indices(name: str, indices: Tensor, size: int) -> None:
+    """Refuse CPU indices outside [0, size). On a GPU, and in compiled code, the op itself asserts."""
+    if indices.is_cpu and not torch.compiler.is_compiling() and indices.numel():
+        low, high = (int(bound) for bound in indices.aminmax())
+        if low < 0 or high >= size:
+            raise InputError(f"{name} holds index {low if low < 0 else high}, but there are {size} rows")
+
+
+def _check(specs: dict[str, str], descriptions: tuple[Description, ...]) -> None:
+    sizes: dict[str, tuple[int, str]] = {}
+    first_name, first_device = next(iter(specs)), descriptions[0][2]
+    for (name, spec), (shape, dtype, device) in zip(specs.items(), descriptions, strict=True):
+        axes, _, kind = spec.partition(": ")
+        dtypes = {"": FLOATS, "index": INDICES, "uint8": (torch.uint8,)}[kind]
+        if dtype not in dtypes:
+            raise InputError(f"{name} must be {' or '.join(map(str, dtypes))}, not {dtype}")
+        if device != first_device:
+            raise InputError(f"{name} is on {device}, but {first_name} is on {first_device}")
+        problem = _shape_problem(name, axes.split(), shape, sizes)
+        if problem:
+            expected = ", ".join(axes.replace(">0", "").split())
+            raise InputError(f"{name} must have shape [{expected}]{problem}, not {list(shape)}")
+
+
+def _shape_problem(name: str, axes: list[str], shape: torch.Size, sizes: dict[str, tuple[int, str]]) -> str:
+    """Say what is wrong with a shape, if anything, and record its named sizes."""
+    own = list(shape)
+    if "..." in axes and len(own) >= len(axes) - 1:
+        start = axes.index("...")
+        own = own[:start] + own[start + len(own) - len(axes) + 1 :]
+        axes = axes[:start] + axes[start + 1 :]
+    if len(own) != len(axes):
+        return " with no other axes" if len(own) > len(axes) else " with all of those axes"
+    for axis, size in zip(axes, own, strict=True):
+        if axis.isdigit():
+            if size != int(axis):
+                return " exactly"
+            continue
+        if not axis.isalpha() and size == 0:
+            return f" with {axis.removesuffix('>0')} at least 1"
+        key, value = axis.removesuffix(">0").removesuffix("+1"), size - 1 if "+1" in axis else size
+        known, source = sizes.setdefault(key, (value, name))
+        if value != known:
+            return f" with {key} = {known} as in {source}"
+    return ""

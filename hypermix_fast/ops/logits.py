@@ -1,0 +1,66 @@
+"""Torch formulas from class weights to logits, and from logits to scores."""
+
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from hypermix_fast.errors import check_choice
+from hypermix_fast.ops.precision import in_full_precision, widen
+
+Score = Literal["msp", "log_odds", "top_logit"]
+LogitScore = Literal[Score, "entropy", "energy"]
+SCORES = get_args(Score)
+LOGIT_SCORES = get_args(LogitScore)
+
+# Stands in for a logit of -inf, so that a class with no rival has a finite score and gradient.
+NO_RIVAL = -1e30
+MIN_NORM = 1e-12
+
+
+def normalize_weights(weights: Tensor) -> Tensor:
+    """Scale each class's D weights to unit L2 norm and keep its bias: [..., D+1] -> [..., D+1]."""
+    directions, bias = widen(weights).split_with_sizes([weights.shape[-1] - 1, 1], -1)
+    norm = torch.linalg.vector_norm(directions, dim=-1, keepdim=True).clamp_min(MIN_NORM)
+    return torch.cat([directions / norm, bias], -1).to(weights.dtype)
+
+
+def class_logits(features: Tensor, weights: Tensor) -> Tensor:
+    """features [E, Q, D], weights [E, N, D+1] with the bias last -> logits [E, Q, N], float32 or wider."""
+    return in_full_precision(_affine, features, weights)
+
+
+def score_logits(logits: Tensor, score: LogitScore = "msp") -> tuple[Tensor, Tensor]:
+    """logits [..., N] -> (score [...] in float32 or wider, prediction [...]).
+
+    A higher score means more likely known. Ties go to the first class, a logit of -inf is a class
+    that does not exist, and NaN reaches the score.
+    """
+    check_choice("score", score, LOGIT_SCORES)
+    logits = widen(logits)
+    top, prediction = logits.max(-1)
+    if score == "top_logit":
+        return top, prediction
+    if score == "msp":
+        return (logits - top.unsqueeze(-1)).exp().sum(-1).reciprocal(), prediction
+    if score == "energy":
+        return logits.logsumexp(-1), prediction
+    rivals = torch.threshold(logits, NO_RIVAL, NO_RIVAL).scatter(-1, prediction.unsqueeze(-1), NO_RIVAL)
+    if score == "log_odds":
+        return top - rivals.logsumexp(-1), prediction
+    return _negative_entropy(rivals - top.unsqueeze(-1)), prediction
+
+
+def _affine(features: Tensor, weights: Tensor) -> Tensor:
+    directions, bias = weights.mT.split_with_sizes([weights.shape[-1] - 1, 1], 1)
+    return torch.baddbmm(bias, features, directions)
+
+
+def _negative_entropy(gaps: Tensor) -> Tensor:
+    """Eq. 12 from the rivals' logits minus the top one. No term is a difference of numbers near 1."""
+    odds = gaps.exp()
+    rest = odds.sum(-1)
+    total = 1 + rest
+    # log1p(rest), spelled out: ONNX has no such op, and its stand-in rounds a small `rest` away.
+    log_total = total.log() + (rest - (total - 1)) / total
+    return (odds * gaps).sum(-1) / total - log_total
