@@ -1,0 +1,134 @@
+"""Many images at once, on as many threads as help."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from hypermix_fast.data.arrays import Pixels, is_array
+from hypermix_fast.data.images import ImageSource, check_size, describe, is_path, rgb_bytes
+from hypermix_fast.errors import InputError, check_range
+
+_MAX_THREADS = 16
+# Below these, an image takes less time than handing the interpreter lock to another thread.
+_THREADED_SIZE = 96
+_THREADED_FILE = 8192
+_NAMED = 20
+
+
+class Failure(NamedTuple):
+    """An image that could not be read. `position` counts from the first source."""
+
+    position: int
+    source: ImageSource
+    reason: str
+
+
+class ImageBatch(NamedTuple):
+    """The readable sources of a batch with their uint8 [n, size, size, 3] pixels, and the others."""
+
+    sources: list[ImageSource]
+    pixels: Pixels
+    failures: list[Failure]
+    positions: list[int]
+
+
+def read_images(sources: Iterable[ImageSource], size: int) -> Pixels:
+    """Read images as uint8 [n, size, size, 3]. The error names each one that is bad."""
+    check_size(size)
+    pixels, failures = read_batch(list(_each(sources)), size)
+    refuse([(describe(source, f"image {position}"), reason) for position, source, reason in failures])
+    return pixels
+
+
+def stream_images(sources: Iterable[ImageSource], size: int, batch_size: int = 64) -> Iterator[ImageBatch]:
+    """Yield batches in order, reading one ahead. A bad image is reported, and stops nothing."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    check_size(size)
+    check_range("the batch size", batch_size, 1)
+    remaining = iter(_each(sources))
+    with ThreadPoolExecutor(1) as reader:
+        ahead, start = None, 0
+        while True:
+            batch = list(islice(remaining, batch_size))
+            ready, ahead = ahead, reader.submit(_sift, batch, size, start) if batch else None
+            start += len(batch)
+            if ready:
+                yield ready.result()
+            if not ahead:
+                return
+
+
+def read_batch(sources: Sequence[ImageSource], size: int) -> tuple[Pixels, list[Failure]]:
+    """The rows of images that fail are left unset."""
+    pixels = np.empty((len(sources), size, size, 3), np.uint8)
+    flat, step = pixels.reshape(-1).data, size * size * 3
+
+    def read(row: int) -> Failure | None:
+        try:
+            flat[row * step : (row + 1) * step] = rgb_bytes(sources[row], size)
+        except InputError as error:
+            return Failure(row, sources[row], str(error))
+        return None
+
+    return pixels, [failure for failure in _run(read, len(sources), _threads(sources, size)) if failure]
+
+
+def refuse(failures: Sequence[tuple[str, str]]) -> None:
+    """Raise one error for (name, reason) pairs, if there are any."""
+    lines = [f"{name}: {reason}" for name, reason in failures[:_NAMED]]
+    if len(failures) > _NAMED:
+        lines.append(f"and {len(failures) - _NAMED:,} more")
+    if len(failures) == 1:
+        raise InputError(f"cannot read {lines[0]}")
+    if failures:
+        raise InputError("\n  ".join([f"cannot read {len(failures):,} images:", *lines]))
+
+
+def _each(sources: Iterable[ImageSource]) -> Iterable[ImageSource]:
+    if is_path(sources) or not isinstance(sources, Iterable):
+        raise InputError(f"expected several images, not one {type(sources).__name__}: put it in a list")
+    # The rows of one colour image would pass for a batch of thin grey ones.
+    shape = tuple(getattr(sources, "shape", ())) if is_array(sources) else ()
+    if len(shape) == 3 and shape[2] in (1, 3, 4):
+        raise InputError(f"an array of shape {shape} is one image, not several: put it in a list")
+    return sources
+
+
+def _sift(sources: list[ImageSource], size: int, start: int) -> ImageBatch:
+    pixels, failures = read_batch(sources, size)
+    good = sorted(set(range(len(sources))) - {failure.position for failure in failures})
+    return ImageBatch(
+        [sources[row] for row in good],
+        pixels[good] if failures else pixels,
+        [failure._replace(position=start + failure.position) for failure in failures],
+        [start + row for row in good],
+    )
+
+
+def _threads(sources: Sequence[ImageSource], size: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    heavy = size >= _THREADED_SIZE
+    for source in sources[:: len(sources) // 4 + 1]:
+        with suppress(OSError, ValueError):
+            heavy = heavy or (is_path(source) and os.stat(source).st_size > _THREADED_FILE)  # noqa: PTH116
+    # A Pillow image that is not loaded yet reads from its file, so one thread at a time may have it.
+    unloaded = [id(source) for source in sources if getattr(source, "fp", None)]
+    return min(cores, _MAX_THREADS, len(sources)) if heavy and len(set(unloaded)) == len(unloaded) else 1
+
+
+def _run(read: Callable[[int], Failure | None], count: int, threads: int) -> list[Failure | None]:
+    if threads <= 1:
+        return [read(row) for row in range(count)]
+    from concurrent.futures import ThreadPoolExecutor
+
+    step = max(1, min(32, count // (4 * threads)))
+    with ThreadPoolExecutor(threads) as pool:
+        parts = pool.map(
+            lambda start: [read(row) for row in range(start, min(start + step, count))], range(0, count, step)
+        )
+        return [result for part in parts for result in part]
