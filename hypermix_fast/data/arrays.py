@@ -17,15 +17,6 @@ def is_array(value: object) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype")
 
 
-def as_numpy(value: Any) -> NDArray[Any]:
-    """Convert a tensor on any device, or anything that numpy takes."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        # numpy has no bfloat16.
-        value = (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy()
-    return np.asarray(value)
-
-
 def channels_last(images: NDArray[Any]) -> NDArray[Any]:
     """View [n, H, W], [n, H, W, C] or [n, C, H, W] as [n, H, W, C]."""
     shape = images.shape[1:]
@@ -47,7 +38,7 @@ def to_uint8(values: NDArray[Any]) -> Pixels:
     if values.dtype == np.uint8:
         return values
     if values.dtype.kind == "b":
-        return (values != 0).astype(np.uint8) * np.uint8(255)
+        return np.where(values, np.uint8(255), np.uint8(0))
     if values.dtype.kind == "u" and values.dtype.itemsize == 2:
         return ((values.astype(np.uint32) + 128) // 257).astype(np.uint8)
     if values.dtype.kind != "f":

@@ -1,21 +1,24 @@
 """Many images at once, on as many threads as help."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from hypermix_fast.data.arrays import Pixels, is_array
-from hypermix_fast.data.images import ImageSource, check_size, describe, is_path, rgb_bytes
+from hypermix_fast.data.images import ImageSource, check_size, describe, is_path, read_pixels
+from hypermix_fast.data.png import read_plain_pngs
 from hypermix_fast.errors import InputError, check_range
 
 _MAX_THREADS = 16
 # Below these, an image takes less time than handing the interpreter lock to another thread.
 _THREADED_SIZE = 96
 _THREADED_FILE = 8192
+_PART = 64
 _NAMED = 20
 
 
@@ -39,9 +42,9 @@ class ImageBatch(NamedTuple):
 def read_images(sources: Iterable[ImageSource], size: int) -> Pixels:
     """Read images as uint8 [n, size, size, 3]. The error names each one that is bad."""
     check_size(size)
-    pixels, failures = read_batch(list(_each(sources)), size)
-    refuse([(describe(source, f"image {position}"), reason) for position, source, reason in failures])
-    return pixels
+    batch = _sift(list(_pairs(sources, size)), size, 0)
+    refuse([(describe(source, f"image {position}"), reason) for position, source, reason in batch.failures])
+    return batch.pixels
 
 
 def stream_images(sources: Iterable[ImageSource], size: int, batch_size: int = 64) -> Iterator[ImageBatch]:
@@ -50,7 +53,7 @@ def stream_images(sources: Iterable[ImageSource], size: int, batch_size: int = 6
 
     check_size(size)
     check_range("the batch size", batch_size, 1)
-    remaining = iter(_each(sources))
+    remaining = _pairs(sources, size)
     with ThreadPoolExecutor(1) as reader:
         ahead, start = None, 0
         while True:
@@ -66,16 +69,28 @@ def stream_images(sources: Iterable[ImageSource], size: int, batch_size: int = 6
 def read_batch(sources: Sequence[ImageSource], size: int) -> tuple[Pixels, list[Failure]]:
     """The rows of images that fail are left unset."""
     pixels = np.empty((len(sources), size, size, 3), np.uint8)
-    flat, step = pixels.reshape(-1).data, size * size * 3
+    threads = _threads(sources, size)
+    step = max(1, min(_PART, len(sources) // (4 * threads))) if threads > 1 else _PART
 
-    def read(row: int) -> Failure | None:
-        try:
-            flat[row * step : (row + 1) * step] = rgb_bytes(sources[row], size)
-        except InputError as error:
-            return Failure(row, sources[row], str(error))
-        return None
+    def read(start: int) -> list[Failure]:
+        failures = []
+        for offset in read_plain_pngs(sources[start : start + step], pixels[start : start + step]):
+            row = start + offset
+            try:
+                if isinstance(sources[row], InputError):
+                    raise sources[row]
+                pixels[row] = read_pixels(sources[row], size)
+            except InputError as error:
+                failures.append(Failure(row, sources[row], str(error)))
+        return failures
 
-    return pixels, [failure for failure in _run(read, len(sources), _threads(sources, size)) if failure]
+    starts = range(0, len(sources), step)
+    if threads <= 1:
+        return pixels, [failure for start in starts for failure in read(start)]
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(threads) as pool:
+        return pixels, [failure for part in pool.map(read, starts) for failure in part]
 
 
 def refuse(failures: Sequence[tuple[str, str]]) -> None:
@@ -89,23 +104,33 @@ def refuse(failures: Sequence[tuple[str, str]]) -> None:
         raise InputError("\n  ".join([f"cannot read {len(failures):,} images:", *lines]))
 
 
-def _each(sources: Iterable[ImageSource]) -> Iterable[ImageSource]:
+def _pairs(sources: Iterable[ImageSource], size: int) -> Iterator[tuple[ImageSource, ImageSource]]:
+    """Each source, with what to read for it."""
     if is_path(sources) or not isinstance(sources, Iterable):
         raise InputError(f"expected several images, not one {type(sources).__name__}: put it in a list")
     # The rows of one colour image would pass for a batch of thin grey ones.
     shape = tuple(getattr(sources, "shape", ())) if is_array(sources) else ()
     if len(shape) == 3 and shape[2] in (1, 3, 4):
         raise InputError(f"an array of shape {shape} is one image, not several: put it in a list")
-    return sources
+    steady = isinstance(sources, Sequence) or is_array(sources)
+    return ((source, source if steady or is_path(source) else _read_now(source, size)) for source in sources)
 
 
-def _sift(sources: list[ImageSource], size: int, start: int) -> ImageBatch:
-    pixels, failures = read_batch(sources, size)
-    good = sorted(set(range(len(sources))) - {failure.position for failure in failures})
+def _read_now(source: ImageSource, size: int) -> Image.Image | InputError:
+    """A generator may refill or close an image as soon as it is asked for the next."""
+    try:
+        return Image.fromarray(read_pixels(source, size))
+    except InputError as error:
+        return InputError(str(error))
+
+
+def _sift(pairs: list[tuple[ImageSource, ImageSource]], size: int, start: int) -> ImageBatch:
+    pixels, failures = read_batch([readable for _, readable in pairs], size)
+    good = sorted(set(range(len(pairs))) - {failure.position for failure in failures})
     return ImageBatch(
-        [sources[row] for row in good],
+        [pairs[row][0] for row in good],
         pixels[good] if failures else pixels,
-        [failure._replace(position=start + failure.position) for failure in failures],
+        [Failure(start + row, pairs[row][0], reason) for row, _, reason in failures],
         [start + row for row in good],
     )
 
@@ -119,16 +144,3 @@ def _threads(sources: Sequence[ImageSource], size: int) -> int:
     # A Pillow image that is not loaded yet reads from its file, so one thread at a time may have it.
     unloaded = [id(source) for source in sources if getattr(source, "fp", None)]
     return min(cores, _MAX_THREADS, len(sources)) if heavy and len(set(unloaded)) == len(unloaded) else 1
-
-
-def _run(read: Callable[[int], Failure | None], count: int, threads: int) -> list[Failure | None]:
-    if threads <= 1:
-        return [read(row) for row in range(count)]
-    from concurrent.futures import ThreadPoolExecutor
-
-    step = max(1, min(32, count // (4 * threads)))
-    with ThreadPoolExecutor(threads) as pool:
-        parts = pool.map(
-            lambda start: [read(row) for row in range(start, min(start + step, count))], range(0, count, step)
-        )
-        return [result for part in parts for result in part]

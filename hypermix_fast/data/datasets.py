@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from hypermix_fast.data.arrays import as_numpy
+from hypermix_fast.arrays import as_array
 from hypermix_fast.data.image_set import ImageSet
-from hypermix_fast.data.stores import Items, spread
+from hypermix_fast.data.order import spread
+from hypermix_fast.data.stores import Items
 from hypermix_fast.errors import InputError
 
 
@@ -38,7 +39,7 @@ def _listed_labels(dataset: Any) -> Any:
         if labels is not None and hasattr(labels, "__len__") and len(labels) == len(dataset):
             rows = spread(range(len(dataset)), 16)
             if all(
-                as_numpy(labels[row]).tolist() == as_numpy(_item(dataset, row)[1]).tolist() for row in rows
+                as_array(labels[row]).tolist() == as_array(_item(dataset, row)[1]).tolist() for row in rows
             ):
                 return labels
     return None

@@ -1,13 +1,13 @@
 """Finding image files, and folders of them as classes."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from hypermix_fast.data.image_set import ImageSet
+from hypermix_fast.data.order import natural_order
 from hypermix_fast.data.stores import Files
 from hypermix_fast.errors import InputError
 from hypermix_fast.files import StrPath
@@ -19,12 +19,6 @@ IMAGE_SUFFIXES = (
 )
 
 _LITTER_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
-_DIGITS = re.compile(r"[0-9]+")
-
-
-def natural_order(name: str) -> tuple[str, str]:
-    """A sort key that puts 2 before 10, and is the same in every locale."""
-    return _DIGITS.sub(lambda match: match[0].zfill(20), name), name
 
 
 def find_images(paths: StrPath | Iterable[StrPath]) -> Iterator[Path]:
@@ -60,7 +54,7 @@ def class_folders(root: Path, under: str = "") -> ImageSet:
         raise _no_images(folder)
     if "" in found and len(found) > 1:
         raise InputError(
-            f"{root / found[''][0]} lies beside the class folders, so it has no class: move it into one, or away"
+            f"{root / found[''][0]} lies beside the class folders: move it into one of them, or away"
         )
     return from_files(root, {name[:-1] or folder.resolve().name: files for name, files in found.items()})
 

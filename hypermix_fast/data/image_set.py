@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from hypermix_fast.arrays import as_array
 from hypermix_fast.data import cache
-from hypermix_fast.data.arrays import Pixels, as_numpy, is_array
+from hypermix_fast.data.arrays import Pixels, is_array
 from hypermix_fast.data.batches import refuse
-from hypermix_fast.data.images import RESIZE_RULE, check_size, describe, shorter_side
-from hypermix_fast.data.stores import Array, Files, Items, Store, spread
+from hypermix_fast.data.images import RESIZE_RULE, check_size, describe, is_path, shorter_side
+from hypermix_fast.data.order import natural_order, spread
+from hypermix_fast.data.stores import Array, Files, Items, Store
 from hypermix_fast.errors import InputError
 from hypermix_fast.progress import track
 
 ClassNames = Sequence[str] | Mapping[Any, str] | None
 
 _CHUNK_BYTES = 2**24
-_CHUNK_IMAGES = 512
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,11 +45,13 @@ class ImageSet:
 
         Labels [n] are text, or whole numbers that `classes[label]` names. Classes are in order of label.
         """
+        if not all(hasattr(values, "__len__") for values in (images, labels)) or is_path(images):
+            raise InputError("images and labels must each be an array or a sequence")
         if len(images) != len(labels):
             raise InputError(f"there are {len(images):,} images but {len(labels):,} labels")
         if not len(images):
             raise InputError("there are no images")
-        if not is_array(images) or (array := as_numpy(images)).dtype.kind in "OU":
+        if not is_array(images) or (array := as_array(images)).dtype.kind in "OU":
             return ImageSet.from_store(Items(list(images).__getitem__), labels, classes)
         if array.ndim == 2:
             raise InputError(
@@ -57,14 +60,16 @@ class ImageSet:
         return ImageSet.from_store(Array(array), labels, classes)
 
     @staticmethod
-    def from_store(store: Store, labels: Any, classes: ClassNames = None) -> "ImageSet":
+    def from_store(store: Store, labels: Any, classes: ClassNames = None, rows: Any = None) -> "ImageSet":
+        """`labels` belong to the store's `rows`, which are all of them by default."""
         values, dense = np.unique(_checked_labels(labels), return_inverse=True)
         names = [str(value) if classes is None else _class_name(classes, value) for value in values.tolist()]
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise InputError(f"two classes are named {repeated[0]!r}")
-        rows = np.argsort(dense, kind="stable").astype(np.int64)
-        named = classes is not None or values.dtype.kind == "U"
-        return ImageSet(store, rows, dense[rows].astype(np.int64), names, named=named)
+        rows = np.arange(len(dense)) if rows is None else rows
+        text = values.dtype.kind == "U"
+        images = ImageSet(store, rows.astype(np.int64), dense, names, named=text or classes is not None)
+        return images.by_name() if text else images.select(np.arange(len(rows)))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -114,6 +119,16 @@ class ImageSet:
         classes = [self.classes[label] for label in kept]
         return replace(self, rows=self.rows[indices], labels=labels.astype(np.int64), classes=classes)
 
+    def by_name(self) -> "ImageSet":
+        """The same images, with their classes in order of name, as folders would have them."""
+        if not self.named:
+            return self
+        order = sorted(range(len(self.classes)), key=lambda label: natural_order(self.classes[label]))
+        classes = [self.classes[label] for label in order]
+        return replace(self, labels=np.argsort(order)[self.labels], classes=classes).select(
+            np.arange(len(self))
+        )
+
     def fingerprint(self) -> str:
         """A short hash of the classes, names and contents, which is the same for a copy elsewhere."""
         names = self.names(np.arange(len(self)))
@@ -122,7 +137,7 @@ class ImageSet:
         )
 
     def _checked(self, indices: ArrayLike) -> NDArray[np.int64]:
-        array = as_numpy(indices)
+        array = as_array(indices)
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             raise InputError(
                 f"indices must be a list of whole numbers, not {array.dtype} of shape {array.shape}"
@@ -141,7 +156,7 @@ class ImageSet:
 
     def _chunks(self, indices: NDArray[np.int64], size: int, progress: bool) -> Iterator[Pixels]:
         """Yield the pixels in order, then raise if any image was bad, so that one error names them all."""
-        step = max(1, min(_CHUNK_IMAGES, _CHUNK_BYTES // (size * size * 3)))
+        step = max(1, min(self.store.rows_at_once, _CHUNK_BYTES // (size * size * 3)))
         bad = []
         with track("Reading images", len(indices), progress) as advance:
             for start in range(0, len(indices), step):
@@ -156,10 +171,12 @@ class ImageSet:
 
 def _checked_labels(labels: Any) -> NDArray[Any]:
     if not is_array(labels):
-        labels = [as_numpy(label) if is_array(label) else label for label in labels]
-    array = as_numpy(labels)
+        labels = [as_array(label) if is_array(label) else label for label in labels]
+    array = as_array(labels)
     if array.dtype.kind == "O":
         array = np.asarray(array.tolist())
+    if array.dtype.kind == "S":
+        array = np.char.decode(array, "utf-8")
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
     if array.dtype.kind == "f" and np.isfinite(array).all() and (array == np.rint(array)).all():

@@ -1,16 +1,18 @@
 """One image, from a file, Pillow or an array, to upright RGB pixels of one size."""
 
-import io
 import os
 import stat
+import struct
+from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
-from hypermix_fast.data.arrays import Pixels, as_numpy, channels_last, is_array, to_uint8
-from hypermix_fast.data.png import SIGNATURE, decode_plain_png
+from hypermix_fast.arrays import as_array
+from hypermix_fast.data.arrays import Pixels, channels_last, is_array, to_uint8
 from hypermix_fast.errors import InputError, check_range
+from hypermix_fast.files import StrPath
 
 # A path, a Pillow image, an array or a tensor. Naming the last would import torch.
 ImageSource: TypeAlias = Any
@@ -18,10 +20,11 @@ ImageSource: TypeAlias = Any
 RESIZE_RULE = "shorter side to size, antialiased bicubic, centre crop"
 MAX_SIZE = 4096
 MAX_PIXELS = 80_000_000
-# JPEGs decode at reduced size, so they can be larger: phones save up to 200 megapixels.
-MAX_JPEG_PIXELS = 250_000_000
+# JPEGs decode at reduced size, so they can be larger. Pillow's own default limit is just above this.
+MAX_JPEG_PIXELS = 175_000_000
 
-_SMALL_FILE = 2**16
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+
 _BIG_JPEG = 1_000_000
 # Pillow would also hand a PostScript file with an image's name to Ghostscript.
 _OTHER_FORMATS = ("WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF", "JPEG2000")
@@ -44,7 +47,7 @@ def read_image(source: ImageSource, size: int) -> Pixels:
     """
     check_size(size)
     try:
-        return np.frombuffer(bytearray(rgb_bytes(source, size)), np.uint8).reshape(size, size, 3)
+        return read_pixels(source, size)
     except InputError as error:
         raise InputError(f"cannot read {describe(source, 'the image')}: {error}") from error
 
@@ -61,16 +64,18 @@ def describe(source: ImageSource, otherwise: str) -> str:
     return str(source if is_path(source) else getattr(source, "filename", "") or otherwise)
 
 
-def rgb_bytes(source: ImageSource, size: int) -> bytes:
+def read_pixels(source: ImageSource, size: int) -> Pixels:
     """The pixels of `read_image`. An error gives only the reason, and the caller names the source."""
     try:
         if is_path(source):
-            return _read_file(source, size).tobytes()
-        return _fit(_upright_rgb(_in_memory(source)), size).tobytes()
+            with _open_file(source) as stream:
+                return np.array(_decode(stream, size))
+        return np.array(_fit(_upright_rgb(_in_memory(source)), size))
     except InputError:
         raise
-    except Image.DecompressionBombError as error:
-        raise InputError(f"it is past the limit of {MAX_PIXELS:,} pixels") from error
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        limits = f"{MAX_PIXELS:,} pixels ({MAX_JPEG_PIXELS:,} for JPEG)"
+        raise InputError(f"it is past the limit of {limits}, or past Pillow's own") from error
     except MemoryError as error:
         raise InputError("there is not enough memory to decode it") from error
     except Exception as error:  # Decoders raise many kinds of error on damaged files.
@@ -82,35 +87,19 @@ def shorter_side(source: ImageSource) -> int | None:
     try:
         if not is_path(source):
             return min(_in_memory(source).size)
-        _file_size(source)
-        with open(source, "rb") as stream:  # noqa: PTH123
+        with _open_file(source) as stream:
             return min(_open(stream).size)
     except Exception:
         return None
 
 
-def _file_size(path: str) -> int:
-    status = os.stat(path)  # noqa: PTH116
+def _open_file(path: StrPath) -> BinaryIO:
+    status = Path(path).stat()
     if not stat.S_ISREG(status.st_mode):
         raise InputError("it is not a file")
     if not status.st_size:
         raise InputError("the file is empty")
-    return status.st_size
-
-
-def _read_file(path: str, size: int) -> Image.Image:
-    length = _file_size(path)
-    if length > _SMALL_FILE:
-        with open(path, "rb") as stream:  # noqa: PTH123
-            return _decode(stream, size)
-    # Tens of thousands of tiny files are common, and a file object costs several system calls more.
-    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-    try:
-        data = os.read(descriptor, length)
-    finally:
-        os.close(descriptor)
-    image = decode_plain_png(data)
-    return _decode(io.BytesIO(data), size) if image is None else _fit(image, size)
+    return Path(path).open("rb")
 
 
 def _open(stream: BinaryIO) -> Image.Image:
@@ -118,15 +107,15 @@ def _open(stream: BinaryIO) -> Image.Image:
 
     start = stream.read(16)
     stream.seek(0)
-    # Opening the two common formats directly keeps Pillow's own, global, pixel limit out of the way.
+    # The two common formats need no search, and none of Pillow's other plug-ins imported.
     if start.startswith(b"\xff\xd8\xff"):
         return _within(JpegImagePlugin.JpegImageFile(stream), MAX_JPEG_PIXELS)
-    if start.startswith(SIGNATURE):
+    if start.startswith(PNG_SIGNATURE):
         return _within(PngImagePlugin.PngImageFile(stream), MAX_PIXELS)
     Image.init()
     try:
         image = Image.open(stream, formats=[name for name in _OTHER_FORMATS if name in Image.OPEN])
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         if start[4:12] in (b"ftypheic", b"ftypheix", b"ftypmif1"):
             raise InputError("HEIC needs a Pillow plug-in (pillow-heif): save it as JPEG") from error
         raise InputError("it is damaged, or is not an image in a known format") from error
@@ -134,6 +123,8 @@ def _open(stream: BinaryIO) -> Image.Image:
 
 
 def _within(image: Image.Image, limit: int) -> Image.Image:
+    if 0 in image.size:
+        raise InputError("it is empty")
     if image.width * image.height > limit:
         raise InputError(f"at {image.width:,} x {image.height:,} it is past the limit of {limit:,} pixels")
     return image
@@ -142,9 +133,11 @@ def _within(image: Image.Image, limit: int) -> Image.Image:
 def _decode(stream: BinaryIO, size: int) -> Image.Image:
     image = _open(stream)
     width, height = image.size
-    if width * height > _BIG_JPEG:
-        # The margin leaves the last step to the bicubic filter. Other formats ignore the request.
-        image.draft(None, (size * 3 // 2, size * 3 // 2))
+    # The margin leaves the last step to the bicubic filter. Formats other than JPEG ignore the request.
+    reduced = image.draft(None, (size * 3 // 2,) * 2) if width * height > _BIG_JPEG else None
+    if reduced and reduced[1][2:] != image.size:
+        # The last row or column is only partly picture. Left in, it would shift the rest.
+        image = image.resize(image.size, Image.Resampling.BICUBIC, reduced[1])
     return _fit(_upright_rgb(image), size, (min(width, height), max(width, height)))
 
 
@@ -155,7 +148,7 @@ def _in_memory(source: ImageSource) -> Image.Image:
         raise InputError(
             f"expected a path, a Pillow image, an array or a tensor, not {type(source).__name__}"
         )
-    pixels = to_uint8(channels_last(as_numpy(source)[None])[0])
+    pixels = to_uint8(channels_last(as_array(source)[None])[0])
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
@@ -164,7 +157,7 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     image.load()  # A TIFF turns itself upright here, and drops its tag.
     try:
         turn = _UPRIGHT.get(image.getexif().get(_ORIENTATION, 1))
-    except (SyntaxError, ValueError):  # Broken metadata does not spoil the picture.
+    except (SyntaxError, ValueError, struct.error):  # Broken metadata does not spoil the picture.
         turn = None
     if image.mode.startswith(("I", "F")):
         image = _eight_bits(image)

@@ -1,42 +1,76 @@
-"""A short cut for small, plain PNG files, where parsing in Python costs more than decoding."""
+"""A short cut for thousands of tiny PNG files, where Pillow's work per file costs more than the pixels.
 
+Each file is only inflated. Their rows are then stacked into one tall image, which Pillow unfilters in one
+call. Any file that is not plain, intact and already the right size is left to the general reader.
+"""
+
+import os
 import struct
 import zlib
+from collections.abc import Sequence
 
+import numpy as np
 from PIL import Image
 
-SIGNATURE = b"\x89PNG\r\n\x1a\n"
+from hypermix_fast.data.arrays import Pixels
+from hypermix_fast.data.images import PNG_SIGNATURE, ImageSource, is_path
 
-_START = SIGNATURE + b"\0\0\0\rIHDR"
+_MAX_SIZE = 128
 _END = b"\0\0\0\0IEND\xaeB`\x82"
-_HEADER = struct.Struct(">II5sI")
 _CHUNK = struct.Struct(">I4s")
-# 8 bits, not interlaced.
-_MODES = {b"\x08\x02\0\0\0": "RGB", b"\x08\0\0\0\0": "L"}
 # Chunks that cannot change the pixels, as Pillow reads them. Text can hold an EXIF rotation.
 _HARMLESS = {b"gAMA", b"cHRM", b"sRGB", b"pHYs", b"tIME", b"bKGD"}
-_MAX_PIXELS = 2**20
+_READ = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
-def decode_plain_png(data: bytes) -> Image.Image | None:
-    """Decode an intact, opaque 8-bit PNG. Anything else gives None, and is left to the general reader."""
-    if not (data.startswith(_START) and data.endswith(_END) and len(data) > 45):
+def read_plain_pngs(sources: Sequence[ImageSource], pixels: Pixels) -> list[int]:
+    """Fill the rows of pixels [n, size, size, 3] whose source is an 8-bit RGB PNG, and list the others."""
+    size = pixels.shape[1]
+    header = b"IHDR" + struct.pack(">II5B", size, size, 8, 2, 0, 0, 0)
+    start = PNG_SIGNATURE + b"\0\0\0\r" + header + zlib.crc32(header).to_bytes(4)
+    # A line of zeros above each image stands for the nothing that its first line was filtered against.
+    blank = bytes(1 + 3 * size)
+    lines, done, others = [], [], []
+    for row, source in enumerate(sources):
+        plain = size <= _MAX_SIZE and is_path(source) and os.fspath(source).endswith((".png", ".PNG"))
+        if plain and (filtered := _inflate(source, start, size * len(blank))):
+            lines += [blank, filtered]
+            done.append(row)
+        else:
+            others.append(row)
+    if done:
+        stored = zlib.compress(b"".join(lines), level=0)
+        try:
+            tall = Image.frombytes("RGB", (size, len(done) * (size + 1)), stored, "zip", "RGB")
+        except ValueError:
+            return list(range(len(sources)))
+        pixels[done] = np.frombuffer(tall.tobytes(), np.uint8).reshape(-1, size + 1, size, 3)[:, 1:]
+    return others
+
+
+def _inflate(path: str, start: bytes, length: int) -> bytes | None:
+    """The file's `length` bytes of filtered lines, with their checksum verified."""
+    try:
+        descriptor = os.open(path, _READ)  # A file object would cost several system calls more.
+        try:
+            data = os.read(descriptor, length + 1024)
+        finally:
+            os.close(descriptor)
+    except (OSError, ValueError):
         return None
-    width, height, kind, checksum = _HEADER.unpack_from(data, 16)
-    if kind not in _MODES or not 0 < width * height <= _MAX_PIXELS or checksum != zlib.crc32(data[12:29]):
+    if not (data.startswith(start) and data.endswith(_END)):
         return None
-    stream, start, last = b"", 33, len(data) - len(_END)
-    while start < last:
-        length, name = _CHUNK.unpack_from(data, start)
+    stream, position, last = b"", len(start), len(data) - len(_END)
+    while position < last:
+        count, name = _CHUNK.unpack_from(data, position)
         if name == b"IDAT":
-            stream += data[start + 8 : start + 8 + length]
+            stream += data[position + 8 : position + 8 + count]
         elif name not in _HARMLESS:
             return None
-        start += length + 12
-    if start != last:
-        return None
-    mode = _MODES[kind]
+        position += count + 12
+    inflater = zlib.decompressobj()
     try:
-        return Image.frombytes(mode, (width, height), stream, "zip", mode)
-    except ValueError:
+        lines = inflater.decompress(stream, length + 1)
+    except zlib.error:
         return None
+    return lines if position == last and inflater.eof and len(lines) == length else None

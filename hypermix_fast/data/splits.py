@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from hypermix_fast.data import cifar
 from hypermix_fast.data.datasets import from_dataset
 from hypermix_fast.data.image_set import ImageSet
 from hypermix_fast.data.images import is_path
@@ -33,7 +34,10 @@ def open_split(data: DataSource, split: str = "test") -> ImageSet:
         return replace(images, novel=False)
     if layout.disjoint or "train" not in layout.splits:
         return images
-    return _compared(images, layout.splits["train"]())
+    try:
+        return _compared(images, layout.splits["train"]())
+    except InputError:  # A fault in the training split is no reason to refuse this one.
+        return images
 
 
 def open_training(data: DataSource, seed: int = 0, min_classes: int = 6) -> tuple[ImageSet, ImageSet | None]:
@@ -69,9 +73,8 @@ def _split_name(name: str) -> str:
 
 def _open(layout: Layout, split: str, data: DataSource) -> ImageSet:
     if split not in layout.splits:
-        raise InputError(
-            f"{data if is_path(data) else 'the data'} has no {split} split, only {' and '.join(layout.splits)}"
-        )
+        name = data if is_path(data) else "the data"
+        raise InputError(f"{name} has no {split} split, only {' and '.join(layout.splits)}")
     return layout.splits[split]()
 
 
@@ -86,7 +89,8 @@ def _compared(images: ImageSet, train: ImageSet) -> ImageSet:
 
 def _layout(data: Any) -> Layout:
     if is_path(data):
-        return find_layout(Path(data).expanduser())
+        path = Path(data).expanduser()
+        return find_layout(cifar.download() if str(data) == "cifar-fs" and not path.exists() else path)
     if isinstance(data, Mapping):
         splits = {_split_name(name): source for name, source in data.items()}
         if not splits or len(splits) < len(data):
@@ -102,9 +106,8 @@ def _entry(source: Any, split: str) -> ImageSet:
 def _in_memory(data: Any) -> ImageSet:
     if isinstance(data, ImageSet):
         return data
-    # A list of two (image, label) items is a data set, and not a pair of images and labels.
-    if isinstance(data, tuple | list) and len(data) == 2 and not all(isinstance(x, tuple) for x in data):
-        return ImageSet.from_arrays(*data)
-    if isinstance(data, tuple) and len(data) == 2:
+    # A list of two (image, label) tuples is a data set, and not a pair of images and labels.
+    listed = isinstance(data, list) and len(data) == 2 and not isinstance(data[0], tuple)
+    if listed or (isinstance(data, tuple) and len(data) == 2):
         return ImageSet.from_arrays(*data)
     return from_dataset(data)

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from hypermix_fast.data.arrays import Pixels, channels_last, to_uint8
 from hypermix_fast.data.batches import Failure, read_batch
-from hypermix_fast.data.images import ImageSource, rgb_bytes
+from hypermix_fast.data.images import ImageSource, read_pixels
+from hypermix_fast.data.order import spread
 from hypermix_fast.errors import InputError
 
 _SAMPLED_FILES = 1024
@@ -20,12 +21,9 @@ _SAMPLED_ITEMS = 64
 _WINDOW = 2**16
 
 
-def spread(rows: Sequence[int], count: int) -> Sequence[int]:
-    """At most `count` rows, evenly spaced."""
-    return rows[:: (len(rows) - 1) // count + 1] if rows else rows
-
-
 class Store(ABC):
+    rows_at_once = 512
+
     @abstractmethod
     def source(self, row: int) -> ImageSource: ...
 
@@ -101,6 +99,8 @@ class Array(Store):
 class Items(Store):
     """Images that a function hands out one by one, such as those of a list or a torch Dataset."""
 
+    rows_at_once = 16  # They may come decoded, at full size.
+
     def __init__(self, get: Callable[[int], ImageSource]) -> None:
         self.get = get
 
@@ -108,4 +108,4 @@ class Items(Store):
         return self.get(row)
 
     def contents(self, rows: Sequence[int]) -> Iterator[object]:
-        yield [zlib.crc32(rgb_bytes(self.get(row), 32)) for row in spread(rows, _SAMPLED_ITEMS)]
+        yield [zlib.crc32(read_pixels(self.get(row), 32).data) for row in spread(rows, _SAMPLED_ITEMS)]

@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+
+from hypermix_fast.data import open_split, open_training, synthetic_images
+from hypermix_fast.errors import InputError
+
+
+@pytest.fixture
+def folders(tmp_path, save):
+    def write(*names):
+        for name in names:
+            save(f"{name}/1.png")
+        return tmp_path
+
+    return write
+
+
+@pytest.mark.parametrize("name", ["val", "valid", "Validation", "VAL"])
+def test_the_validation_split_under_any_of_its_names(folders, name):
+    root = folders("Train/a", f"{name}/b", "TEST/c", "figures")
+    train, val = open_training(root)
+    assert (train.classes, val.classes, open_split(root).classes) == (["a"], ["b"], ["c"])
+    assert open_split(root, "validation").names([0]) == [f"{name}/b/1.png"]
+    assert val.novel and open_split(root).novel and not open_split(root, "train").novel
+
+
+@pytest.mark.parametrize(
+    ("train", "test"), [("train", "test"), ("set/train", "set/test"), ("train/train", "test/test")]
+)
+def test_classes_shared_with_training_are_not_novel(folders, train, test):
+    images = open_split(folders(f"{train}/a", f"{train}/b", f"{test}/b", f"{test}/c"))
+    assert (images.classes, images.novel, images.select([0]).novel) == (["b", "c"], False, False)
+
+
+def test_a_class_named_train_is_not_a_split(folders):
+    assert open_split(folders("bus", "train", "test")).classes == ["bus", "test", "train"]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (("train/a", "val/b"), "has no test split, only train and val"),
+        (("train/a", "val/b", "valid/c"), "are the val split"),
+        (("train/a", "novel/b"), "both the split 'train' and the folder 'novel'"),
+    ],
+)
+def test_doubtful_split_folders_are_refused(folders, names, message):
+    with pytest.raises(InputError, match=message):
+        open_split(folders(*names))
+
+
+@pytest.mark.parametrize(("count", "least", "held"), [(12, 6, 6), (50, 6, 10), (5, 2, 2)])
+def test_validation_classes_are_held_out_by_seed(count, least, held):
+    images = synthetic_images(count, 2, 8)
+    train, val = open_training(images, 3, least)
+    assert len(val.classes) == held and val.novel
+    assert sorted(train.classes + val.classes) == images.classes
+    rows = [images.classes.index(name) for name in val.classes]
+    assert np.array_equal(val.load_all(8), images.load(np.flatnonzero(np.isin(images.labels, rows)), 8))
+    assert open_training(images, 3, least)[1].classes == val.classes
+    assert len({tuple(open_training(images, seed, least)[1].classes) for seed in range(5)}) > 1
+
+
+def test_test_classes_are_never_held_out(folders):
+    train, val = open_training(folders("train/a", "train/b", "test/c"), min_classes=1)
+    assert sorted(train.classes + val.classes) == ["a", "b"]
+
+
+def test_too_few_classes_to_hold_out(folders):
+    root = folders("a", "b", "c")
+    with pytest.raises(InputError, match=r"has 3 classes.*needs 12: 6 to train on and 6 to hold out"):
+        open_training(root)
+    train, val = open_training(root, min_classes=0)
+    assert (train.classes, val) == (["a", "b", "c"], None)
+
+
+def test_a_mapping_of_splits(folders, noise):
+    root = folders("train/a", "test/c")
+    data = {"train": root, "Valid": (noise(2, 8, 8), ["a", "b"]), "test": root / "test"}
+    train, val = open_training(data)
+    assert (train.classes, val.classes, val.novel) == (["a"], ["a", "b"], False)
+    assert open_split(data).classes == ["c"]
+    with pytest.raises(InputError, match="split must be one of train, val, test, not 'dev'"):
+        open_split({"dev": root})
+
+
+def test_numbered_classes_are_shared_only_when_the_numbering_is_the_same(noise):
+    train = noise(3, 8, 8), [0, 1, 2]
+    assert open_split({"train": train, "test": (noise(2, 8, 8), [0, 1])}).novel
+    assert not open_split({"train": train, "test": (noise(3, 8, 8), [0, 1, 2])}).novel
