@@ -2,6 +2,7 @@
 
 import csv
 import os
+import unicodedata
 from collections import defaultdict
 from pathlib import Path, PureWindowsPath
 
@@ -37,11 +38,12 @@ def open_image_list(listing: Path) -> ImageSet:
     root, (first, *lines) = listing.parent, _lines(listing) or [""]
     if not (header := _header(first)):
         raise InputError(
-            f"{listing} must start with filename,label or class_name,image_name, not {first[:60]!r}"
+            f"{listing} must start with filename,label or class_name,image_name, not {first.strip()[:60]!r}"
         )
     delimiter, columns, pattern = header
     prefix = "images/" if (root / "images").is_dir() else ""
     class_of: dict[str, str] = {}
+    spellings: dict[str, str] = {}
     try:
         rows = list(csv.reader(lines, delimiter=delimiter))
     except csv.Error as error:
@@ -56,6 +58,8 @@ def open_image_list(listing: Path) -> ImageSet:
         if name is None:
             place = root / prefix / pattern.format(file=file, label=label)
             raise InputError(f"line {number} of {listing} names {place}, which does not exist")
+        # An accent can be stored in two ways that look the same. They are one class, spelled as it first was.
+        label = spellings.setdefault(unicodedata.normalize("NFC", label), label)
         if class_of.setdefault(name, label) != label:
             raise InputError(
                 f"line {number} of {listing} puts {file} in both {class_of[name]!r} and {label!r}"
@@ -79,7 +83,7 @@ def _header(line: str) -> tuple[str, list[int], str] | None:
 
 def _lines(path: Path) -> list[str]:
     try:
-        return path.read_text(encoding="utf-8-sig").splitlines()
+        return path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from error
 

@@ -103,6 +103,12 @@ def test_a_bad_csv_is_refused(tmp_path, save, content, message):
         open_split(tmp_path)
 
 
+def test_both_encodings_of_an_accent_are_one_class(tmp_path, save):
+    save("images/a.png"), save("images/b.png")
+    (tmp_path / "test.csv").write_text("filename,label\na.png,caf\xe9\nb.png,cafe\u0301", encoding="utf-8")
+    assert open_split(tmp_path).classes == ["caf\xe9"]
+
+
 def test_an_unrelated_csv_does_not_hide_class_folders(tmp_path, save):
     save("cat/a.png")
     (tmp_path / "train.csv").write_text("epoch,loss\n")

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from hypermix_fast.data import open_split, open_training, synthetic_images
+from hypermix_fast.data.episodes import EpisodeSampler
 from hypermix_fast.errors import InputError
 
 
@@ -72,6 +73,18 @@ def test_too_few_classes_to_hold_out(folders):
         open_training(root)
     train, val = open_training(root, min_classes=0)
     assert (train.classes, val) == (["a", "b", "c"], None)
+
+
+def test_too_few_images_or_classes_are_named_before_any_decoding(tmp_path):
+    for name, count in {"bus": 7, "cat": 3, "dog": 7}.items():
+        (tmp_path / name).mkdir()
+        for number in range(count):
+            (tmp_path / name / f"{number}.png").touch()
+    images = open_split(tmp_path)
+    with pytest.raises(InputError, match=r"'cat' has 3 images.*need 7"):
+        EpisodeSampler(images.labels, n_way=2, class_names=images.classes)
+    with pytest.raises(InputError, match=r"too few classes.*3.*need 6"):
+        EpisodeSampler(images.labels, class_names=images.classes)
 
 
 def test_a_mapping_of_splits(folders, noise):
