@@ -1,0 +1,191 @@
+"""Episodes as indices into a labelled set, drawn in batches."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from typing import Literal, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from hypermix_fast.errors import InputError, check_choice, check_range
+
+Indices = NDArray[np.int64]
+Outliers = Literal["novel", "ine-ooe", "ine-ine"]
+
+MAX_WAYS = 10_000
+MAX_EPISODES = 100_000_000
+_BLOCK_IMAGES = 2**17
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """E episodes of N ways. Class n of an episode is row n of `support` and of `known`."""
+
+    support: Indices  # [E, N, K]
+    known: Indices  # [E, N, queries a class]
+    unknown: Indices  # [E, U]
+    partner: Indices  # [E, U], the other half of each mixed outlier; [E, 0] without mixing
+
+    def __len__(self) -> int:
+        return len(self.support)
+
+    def __getitem__(self, rows: slice) -> "Episodes":
+        return Episodes(*(part[rows] for part in self.parts()))
+
+    def parts(self) -> list[Indices]:
+        return [getattr(self, field.name) for field in fields(self)]
+
+    @property
+    def queries(self) -> Indices:
+        """[E, Q]: the known queries class by class, then the unknown ones."""
+        return np.concatenate([self.known.reshape(len(self), -1), self.unknown], axis=1)
+
+    @property
+    def targets(self) -> Indices:
+        """The class of each known query, which is the same in every episode."""
+        return np.arange(self.known.shape[1]).repeat(self.known.shape[2])
+
+    def renumber(self, rows: Indices) -> "Episodes":
+        return Episodes(*(rows[part] for part in self.parts()))
+
+
+class EpisodeSampler:
+    """Draws episodes in which no image appears twice.
+
+    The `n_unknown` unknown queries come from all other classes, or in equal shares from `unknown_classes`
+    of them. `noise` replaces that share of each class's support from an out-of-episode class of its own.
+    `outliers` pairs each unknown with an in-episode image ("ine-ooe"), or makes it a pair of in-episode
+    images of different classes ("ine-ine").
+    """
+
+    def __init__(
+        self,
+        labels: ArrayLike,
+        *,
+        n_way: int = 5,
+        n_shot: int = 5,
+        n_query: int = 2,
+        n_unknown: int = 10,
+        unknown_classes: int = 0,
+        noise: float = 0.0,
+        outliers: Outliers = "novel",
+        class_names: Sequence[str] | None = None,
+    ) -> None:
+        check_range("the number of ways", n_way, 2, MAX_WAYS)
+        check_range("the number of shots", n_shot, 1)
+        check_range("the number of queries a class", n_query, 1)
+        check_range("the number of unknown queries", n_unknown, 0)
+        check_range("noise", noise, 0, 1)
+        check_choice("outliers", outliers, get_args(Outliers))
+        if unknown_classes and n_unknown % unknown_classes:
+            raise InputError(f"{n_unknown} unknown queries do not divide among {unknown_classes} classes")
+        self.n_way, self.n_shot, self.n_query, self.n_unknown = n_way, n_shot, n_query, n_unknown
+        self.unknown_classes, self.outliers = unknown_classes, outliers
+        self.n_noisy = int(noise * n_shot + 0.5)
+        if noise and not 0 < self.n_noisy < n_shot:
+            raise InputError(f"noise {noise} would replace {self.n_noisy} of a class's {n_shot} shots")
+        self._spare = -(-n_unknown // n_way) * get_args(Outliers).index(outliers)
+        self._per_class = n_shot + n_query + self._spare
+
+        labels = np.asarray(labels)
+        if labels.ndim != 1:
+            raise InputError(f"labels must have one axis, not shape {labels.shape}")
+        values, self._sizes = np.unique(labels, return_counts=True)
+        self._order = np.argsort(labels, kind="stable")
+        self._starts = self._sizes.cumsum() - self._sizes
+        self._check_enough([class_names[v] if class_names else str(v) for v in values])
+
+    def _check_enough(self, names: list[str]) -> None:
+        others = max(self.unknown_classes + self.n_way * bool(self.n_noisy), bool(self.n_unknown))
+        if len(names) < self.n_way + others:
+            raise InputError(
+                f"too few classes: there are {len(names)}, and {self.n_way} ways plus {others} "
+                f"outside the episode need {self.n_way + others}"
+            )
+        needed = max(self._per_class, self.n_unknown // self.unknown_classes if self.unknown_classes else 0)
+        smallest = int(self._sizes.argmin())
+        if self._sizes[smallest] < needed:
+            raise InputError(
+                f"class {names[smallest]!r} has {self._sizes[smallest]} images, "
+                f"and {self.n_shot} shots plus the queries need {needed}"
+            )
+        left = np.sort(self._sizes)[: -self.n_way].sum()
+        needed = self.n_unknown + self.n_way * self.n_noisy
+        if left < needed:
+            raise InputError(
+                f"too few classes: {self.n_way} ways can leave {left} images outside the episode, "
+                f"and the unknown queries need {needed}"
+            )
+
+    def blocks(self, episodes: int, seed: int = 0) -> Iterator[Episodes]:
+        """Yield `episodes` episodes in bounded memory. A longer run starts with the same ones."""
+        check_range("the number of episodes", episodes, 1, MAX_EPISODES)
+        check_range("the seed", seed, 0)
+        size = max(1, _BLOCK_IMAGES // (self.n_way * self._per_class + self.n_unknown))
+        for block, start in enumerate(range(0, episodes, size)):
+            yield self.sample(size, np.random.default_rng([seed, block]))[: episodes - start]
+
+    def sample(self, count: int, rng: np.random.Generator) -> Episodes:
+        ways, shots = self.n_way, self.n_shot
+        drawn = ways + self.unknown_classes + ways * bool(self.n_noisy)
+        classes = distinct(rng, np.full(count, len(self._sizes)), drawn)
+        inside = self._pick(rng, classes[:, :ways], self._per_class)
+        support, known, spare = np.split(inside, [shots, shots + self.n_query], axis=2)
+        noise = support[:, :, : self.n_noisy]
+        if self.n_noisy:
+            noise[:] = self._pick(rng, classes[:, -ways:], self.n_noisy)
+        if self.unknown_classes:
+            outside = classes[:, ways : ways + self.unknown_classes]
+            unknown = self._pick(rng, outside, self.n_unknown // self.unknown_classes).reshape(count, -1)
+        else:
+            unknown = self._pick_outside(rng, classes[:, :ways], noise.reshape(count, -1))
+
+        # Spare images take turns by class, so neighbours in a row are never of the same class.
+        spare = spare.transpose(0, 2, 1)
+        partner = spare.reshape(count, -1)[:, : self.n_unknown]
+        if self.outliers == "ine-ine":
+            unknown = np.roll(spare[:, self._spare // 2 :], 1, axis=2).reshape(count, -1)[:, : self.n_unknown]
+        return Episodes(support, known, unknown, partner).renumber(self._order)
+
+    def _pick(self, rng: np.random.Generator, classes: Indices, count: int) -> Indices:
+        """`count` different images of each class, as positions in class order."""
+        picks = distinct(rng, self._sizes[classes].ravel(), count).reshape(*classes.shape, count)
+        return picks + self._starts[classes][..., None]
+
+    def _pick_outside(self, rng: np.random.Generator, classes: Indices, taken: Indices) -> Indices:
+        """Images from all classes but an episode's own, leaving out those in `taken`."""
+        total = len(self._order)
+        classes = np.sort(classes, axis=1)
+        skipped = np.zeros((len(classes), self.n_way + 1), np.int64)
+        skipped[:, 1:] = self._sizes[classes].cumsum(1)
+        picks = distinct(rng, total - skipped[:, -1], self.n_unknown + taken.shape[1])
+
+        # Each episode gets a range of its own, so one flat search serves them all.
+        rows = np.arange(len(classes))[:, None]
+        gaps = self._starts[classes] - skipped[:, :-1] + rows * total
+        passed = np.searchsorted(gaps.ravel(), picks + rows * total, side="right") - rows * self.n_way
+        picks += np.take_along_axis(skipped, passed, axis=1)
+        if taken.size:
+            clash = np.isin(picks + rows * total, taken + rows * total)
+            picks = np.take_along_axis(picks, clash.argsort(axis=1, kind="stable"), axis=1)
+        return picks[:, : self.n_unknown]
+
+
+def distinct(rng: np.random.Generator, sizes: Indices, count: int) -> Indices:
+    """For each of `sizes`, `count` different numbers below it, in random order: [len(sizes), count]."""
+    picks = np.empty((len(sizes), count), np.int64)
+    crowded = sizes < 4 * count
+    if crowded.any():
+        keys = rng.random((crowded.sum(), sizes[crowded].max()))
+        keys[np.arange(keys.shape[1]) >= sizes[crowded, None]] = 1
+        picks[crowded] = keys.argsort(axis=1)[:, :count]
+
+    # With room to spare it is far cheaper to draw freely, then draw the repeats again.
+    rows = np.flatnonzero(~crowded)
+    picks[rows] = rng.random((len(rows), count)) * sizes[rows, None]
+    while len(rows) and count > 1:
+        ranked = np.sort(picks[rows] * count + np.arange(count), axis=1)
+        row, place = np.nonzero(np.diff(ranked // count, axis=1) == 0)
+        picks[rows[row], ranked[row, place + 1] % count] = rng.random(len(row)) * sizes[rows[row]]
+        rows = rows[np.unique(row)]
+    return picks

@@ -1,0 +1,28 @@
+"""Choosing a torch device, and the number type that is fast on it."""
+
+import torch
+
+from hypermix_fast.errors import InputError
+
+DeviceName = str | torch.device
+
+
+def pick_device(name: DeviceName = "auto") -> torch.device:
+    """ "auto" is CUDA where there is a GPU, and the CPU elsewhere. A device asked for by name must exist."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"device {str(name)!r} is not available: {str(error).splitlines()[0]}") from error
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Whether the hardware multiplies bfloat16 itself. Emulating it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

@@ -1,0 +1,1 @@
+"""The meta-test. Exported models are evaluated without importing torch."""

@@ -1,0 +1,1 @@
+"""Backbones, heads, the HyperMix model, and its files."""

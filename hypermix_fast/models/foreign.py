@@ -1,0 +1,67 @@
+"""ResNet-12 checkpoints from RFS, SKD and FEAT."""
+
+import argparse
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hypermix_fast.errors import InputError
+from hypermix_fast.models.backbone import Backbone
+from hypermix_fast.models.networks import CIFAR, MINI_IMAGENET
+from hypermix_fast.models.resnet12 import ResNet12
+from hypermix_fast.models.saving import load_state
+
+_LAYER = re.compile(r"layer([1-4])\.0\.")
+_CLASSIFIERS = ("classifier.", "rot_classifier.", "fc.")
+
+
+def read_resnet12(path: Path, image_size: int | None, data_size: int) -> Backbone:
+    """Load a checkpoint with its own max pooling and normalisation, which its weights do not reveal.
+
+    RFS and SKD record their data set. Without that record, images of `data_size` decide; FEAT is always
+    taken as miniImageNet.
+    """
+    saved = _read(path)
+    if isinstance(saved.get("params"), dict):
+        tensors = {key.removeprefix("module."): value for key, value in saved["params"].items()}
+        tensors = {key.removeprefix("encoder."): v for key, v in tensors.items() if key.startswith("encoder.")}
+        cifar = False
+    else:
+        tensors = saved.get("model", saved)
+        dataset = str(getattr(saved.get("opt"), "dataset", "")).lower()
+        cifar = dataset.startswith(("cifar", "fc100")) if dataset else (image_size or data_size) <= 48
+    if not isinstance(tensors, dict) or not all(isinstance(value, Tensor) for value in tensors.values()):
+        raise InputError(f"{path} is not an RFS, SKD or FEAT checkpoint: it has no weights under 'model' or 'params'")
+    tensors = {key.removeprefix("module."): value for key, value in tensors.items()}
+    if "conv1.weight" in tensors:
+        raise InputError(
+            f"{path} is another network: it has a top-level conv1.weight, as easyfsl's plain resnet12 and "
+            "torchvision's ResNets do. RFS, SKD and FEAT ResNet-12 files are supported"
+        )
+    network = ResNet12(pooling="max")
+    # Files from before torch 0.4.1 have no BatchNorm step counters, which evaluation does not use.
+    counters = {key: value for key, value in network.state_dict().items() if key.endswith("num_batches_tracked")}
+    renamed = {
+        _LAYER.sub(lambda match: f"blocks.{int(match[1]) - 1}.", key): value
+        for key, value in tensors.items()
+        if not key.startswith(_CLASSIFIERS)
+    }
+    load_state(network, counters | renamed, path)
+    return Backbone(network, image_size or (32 if cifar else 84), **(CIFAR if cifar else MINI_IMAGENET))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError) as error:
+        raise InputError(
+            f"{path} is truncated, is not a torch checkpoint, or holds objects other than weights and settings"
+        ) from error
+    if not isinstance(saved, dict):
+        raise InputError(f"{path} holds a {type(saved).__name__}, not a checkpoint")
+    return saved
