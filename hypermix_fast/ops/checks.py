@@ -42,7 +42,7 @@ def signature(**specs: str) -> Callable[..., None]:
 def check_indices(name: str, indices: Tensor, size: int) -> None:
     """Refuse CPU indices outside [0, size). On a GPU, and in compiled code, the op itself asserts."""
     if indices.is_cpu and not torch.compiler.is_compiling() and indices.numel():
-        low, high = (int(bound) for bound in indices.aminmax())
+        low, high = map(Tensor.item, indices.aminmax())
         if low < 0 or high >= size:
             raise InputError(f"{name} holds index {low if low < 0 else high}, but there are {size} rows")
 
@@ -54,7 +54,7 @@ def _check(specs: dict[str, str], descriptions: tuple[Description, ...]) -> None
         axes, _, kind = spec.partition(": ")
         dtypes = {"": FLOATS, "index": INDICES, "uint8": (torch.uint8,)}[kind]
         if dtype not in dtypes:
-            raise InputError(f"{name} must be {' or '.join(map(str, dtypes))}, not {dtype}")
+            raise InputError(f"{name} must be a tensor of {' or '.join(map(str, dtypes))}, not {dtype!r}")
         if device != first_device:
             raise InputError(f"{name} is on {device}, but {first_name} is on {first_device}")
         problem = _shape_problem(name, axes.split(), shape, sizes)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hypermix_fast.errors import check_choice
-from hypermix_fast.ops.precision import in_full_precision, widen
+from hypermix_fast.ops.precision import cast, in_full_precision, widen
 
 Score = Literal["msp", "log_odds", "top_logit"]
 LogitScore = Literal[Score, "entropy", "energy"]
@@ -16,13 +16,14 @@ LOGIT_SCORES = get_args(LogitScore)
 # Stands in for a logit of -inf, so that a class with no rival has a finite score and gradient.
 NO_RIVAL = -1e30
 MIN_NORM = 1e-12
+_FEW_WAYS = 24
 
 
 def normalize_weights(weights: Tensor) -> Tensor:
     """Scale each class's D weights to unit L2 norm and keep its bias: [..., D+1] -> [..., D+1]."""
     directions, bias = widen(weights).split_with_sizes([weights.shape[-1] - 1, 1], -1)
     norm = torch.linalg.vector_norm(directions, dim=-1, keepdim=True).clamp_min(MIN_NORM)
-    return torch.cat([directions / norm, bias], -1).to(weights.dtype)
+    return cast(torch.cat([directions / norm, bias], -1), weights.dtype)
 
 
 def class_logits(features: Tensor, weights: Tensor) -> Tensor:
@@ -37,18 +38,29 @@ def score_logits(logits: Tensor, score: LogitScore = "msp") -> tuple[Tensor, Ten
     that does not exist, and NaN reaches the score.
     """
     check_choice("score", score, LOGIT_SCORES)
+    if score == "msp":
+        return top_probability(logits)
     logits = widen(logits)
     top, prediction = logits.max(-1)
     if score == "top_logit":
         return top, prediction
-    if score == "msp":
-        return (logits - top.unsqueeze(-1)).exp().sum(-1).reciprocal(), prediction
     if score == "energy":
         return logits.logsumexp(-1), prediction
     rivals = torch.threshold(logits, NO_RIVAL, NO_RIVAL).scatter(-1, prediction.unsqueeze(-1), NO_RIVAL)
     if score == "log_odds":
         return top - rivals.logsumexp(-1), prediction
     return _negative_entropy(rivals - top.unsqueeze(-1)), prediction
+
+
+def top_probability(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """`score_logits(logits, "msp")`. The class comes from the logits, as probabilities can round to a tie."""
+    logits = widen(logits)
+    prediction, axis = logits.argmax(-1), -1
+    if not torch.compiler.is_compiling() and logits.is_cpu and logits.shape[-1] < _FEW_WAYS:
+        logits, axis = logits.movedim(-1, 0), 0  # vectors then run along the rows, which are many
+    probabilities = logits.softmax(axis)
+    # amax is faster, but would share a tie's gradient among its classes.
+    return probabilities.max(axis)[0] if logits.requires_grad else probabilities.amax(axis), prediction
 
 
 def _affine(features: Tensor, weights: Tensor) -> Tensor:

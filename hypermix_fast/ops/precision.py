@@ -1,9 +1,12 @@
 """The formulas compute in float32 or wider, as the kernels do, whatever autocast says."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+Result = TypeVar("Result")
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -16,7 +19,7 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
-def in_full_precision(formula: Callable[[Tensor, Tensor], Tensor], left: Tensor, right: Tensor) -> Tensor:
+def in_full_precision(formula: Callable[[Tensor, Tensor], Result], left: Tensor, right: Tensor) -> Result:
     """Apply a formula that holds a matrix product to two tensors of one wide dtype, with autocast off."""
     if left.dtype is not torch.float32 or right.dtype is not torch.float32:
         dtype = torch.float64 if torch.float64 in (left.dtype, right.dtype) else torch.float32

@@ -1,19 +1,31 @@
 """From episodes, given as indices into embedded images, to scores."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from hypermix_fast.errors import check_choice
 from hypermix_fast.ops.backend import Backend, use_triton
 from hypermix_fast.ops.checks import check_indices, signature
-from hypermix_fast.ops.logits import SCORES, Score, class_logits, normalize_weights, score_logits
-from hypermix_fast.ops.precision import widen
+from hypermix_fast.ops.fused import launcher, score_buffers
+from hypermix_fast.ops.logits import MIN_NORM, SCORES, Score, score_logits
+from hypermix_fast.ops.precision import in_full_precision
+
+_BLOCK_BYTES = 1 << 20  # of logits
+_CHUNK_BYTES = (
+    5 << 19
+)  # of gathered rows for each thread: smaller chunks lose more to overhead than they gain
+_LARGE_CHUNK_BYTES = 1 << 28  # on a GPU, and in compiled code, whose loops are unrolled
 
 _check = signature(codes="n D+1", features="n D", support="E N>0 K>0: index", queries="E Q: index")
+_forward = launcher(
+    "score_episodes.forward",
+    "Tensor codes, Tensor features, Tensor support, Tensor queries, str score, bool normalize, "
+    "Tensor(a!) scores, Tensor(b!) predictions",
+)
 
 
-@torch.no_grad()
 def score_episodes(
     codes: Tensor,
     features: Tensor,
@@ -31,13 +43,69 @@ def score_episodes(
     """
     _check(codes, features, support, queries)
     check_choice("score", score, SCORES)
-    check_indices("support", support, len(codes))
-    check_indices("queries", queries, len(codes))
-    use_triton(backend, codes, features)
-    codes = widen(codes)
-    results = []
-    for shots, asked in zip(support.split(16), queries.split(16), strict=True):
-        weights = embedding_bag(shots.flatten(0, 1), codes, mode="mean").unflatten(0, shots.shape[:2])
-        rows = features.index_select(0, asked.flatten()).unflatten(0, asked.shape)
-        results.append(class_logits(rows, normalize_weights(weights) if normalize else weights))
-    return score_logits(torch.cat(results), score)
+    check_indices("support", support, codes.shape[0])
+    check_indices("queries", queries, codes.shape[0])
+    if codes.requires_grad or features.requires_grad:
+        codes, features = codes.detach(), features.detach()
+    if use_triton(backend, codes, features):
+        results = score_buffers(features, queries.shape)
+        _forward(codes, features, support, queries, score, normalize, *results)
+        return results
+    formula = partial(_formula, support=support, queries=queries, score=score, normalize=normalize)
+    return in_full_precision(formula, codes, features)
+
+
+def _formula(
+    codes: Tensor, features: Tensor, support: Tensor, queries: Tensor, score: Score, normalize: bool
+) -> tuple[Tensor, Tensor]:
+    """Score a block of episodes at a time, so that memory does not grow with their number."""
+    block = _episodes_in(_BLOCK_BYTES, 4 * support.shape[1] * queries.shape[1])
+    if queries.shape[0] <= block:
+        scores, predictions = score_logits(_logits(codes, features, support, queries, normalize), score)
+        return scores.contiguous(), predictions.contiguous()
+    scores, predictions = (
+        features.new_empty(queries.shape),
+        queries.new_empty(queries.shape, dtype=torch.int64),
+    )
+    for start in range(0, queries.shape[0], block):
+        part = slice(start, start + block)
+        scores[part], predictions[part] = _formula(
+            codes, features, support[part], queries[part], score, normalize
+        )
+    return scores, predictions
+
+
+def _logits(codes: Tensor, features: Tensor, support: Tensor, queries: Tensor, normalize: bool) -> Tensor:
+    """[E, Q, N]. Rows are gathered and used a chunk at a time, while they are still in the cache."""
+    episodes, ways, _ = support.shape
+    asked, width = queries.shape[1], features.shape[1]
+    budget = (
+        _CHUNK_BYTES * torch.get_num_threads()
+        if codes.is_cpu and not torch.compiler.is_compiling()
+        else _LARGE_CHUNK_BYTES
+    )
+    chunk = _episodes_in(budget, 4 * (ways + asked) * width)
+    if episodes <= chunk:
+        return _chunk_logits(codes, features, support, queries, normalize).mT
+    chunks = zip(support.split(chunk), queries.split(chunk), strict=True)
+    return torch.cat([_chunk_logits(codes, features, *indices, normalize) for indices in chunks]).mT
+
+
+def _chunk_logits(
+    codes: Tensor, features: Tensor, support: Tensor, queries: Tensor, normalize: bool
+) -> Tensor:
+    """[E, N, Q]. The mean and the norm are applied to the logits, which saves passes over the weights."""
+    episodes, ways, shots = support.shape
+    asked, width = queries.shape[1], features.shape[1]
+    starts = torch.arange(0, support.numel(), shots, dtype=support.dtype, device=support.device)
+    sums = torch.embedding_bag(codes, support.flatten(), starts)[0].view(episodes, ways, width + 1)
+    directions, bias = sums.split_with_sizes([width, 1], 2)
+    rows = features.index_select(0, queries.flatten()).view(episodes, asked, width).mT
+    if not normalize:
+        return torch.baddbmm(bias, directions, rows, beta=1 / shots, alpha=1 / shots)
+    norm = torch.linalg.vector_norm(directions, dim=2, keepdim=True).clamp_min(MIN_NORM * shots)
+    return torch.bmm(directions, rows).div_(norm).add_(bias, alpha=1 / shots)
+
+
+def _episodes_in(budget: int, episode_bytes: int) -> int:
+    return max(budget // max(episode_bytes, 1), 1)

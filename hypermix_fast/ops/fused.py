@@ -1,0 +1,46 @@
+"""What the ops' kernel paths share. Buffers are allocated here, and launchers only write into them."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def needs_grad(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def launcher(name: str, arguments: str) -> Callable[..., None]:
+    """The function "module.function" of `hypermix_fast.kernels`, imported when it is first called.
+
+    `arguments` is its torch schema; it returns nothing, and writes into the tensors marked with "!".
+    torch.compile sees one opaque op. Eager calls skip the dispatcher, which costs more than a kernel.
+    """
+    module, function = name.split(".")
+    resolve = cache(lambda: getattr(import_module(f"hypermix_fast.kernels.{module}"), function))
+
+    def direct(*args: object) -> None:
+        resolve()(*args)
+
+    written = [argument.split()[-1] for argument in arguments.split(",") if "!" in argument]
+    opaque = torch.library.custom_op(
+        f"hypermix_fast::{module}_{function}", direct, mutates_args=written, schema=f"({arguments}) -> ()"
+    )
+
+    def call(*args: object) -> None:
+        (opaque if torch.compiler.is_compiling() else direct)(*args)
+
+    return call
+
+
+def score_buffers(like: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor]:
+    """Room for (score, prediction)."""
+    return like.new_empty(shape, dtype=torch.float32), like.new_empty(shape, dtype=torch.int64)
+
+
+def gradient_buffers(ctx: Any, *inputs: Tensor) -> list[Tensor | None]:
+    """Contiguous room for the gradients of an autograd function's first inputs; None where not wanted."""
+    return [x.new_empty(x.shape) if ctx.needs_input_grad[place] else None for place, x in enumerate(inputs)]

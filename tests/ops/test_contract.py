@@ -1,0 +1,243 @@
+"""What every op promises on either back end, with a test for each kind of bug that kernels tend to have."""
+
+from functools import partial
+from itertools import combinations
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hypermix_fast.errors import InputError
+from tests.ops.cases import (
+    BACKENDS,
+    DTYPES,
+    OPS,
+    as_tuple,
+    assert_matches,
+    differentiate,
+    floating,
+    leaves,
+    needs_gpu,
+    upstream,
+)
+
+TRAINABLE = {name: op for name, op in OPS.items() if op.differentiable}
+
+every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+trainable_op = pytest.mark.parametrize("op", TRAINABLE.values(), ids=TRAINABLE)
+every_backend = pytest.mark.parametrize("backend", BACKENDS)
+
+
+def spread(x):
+    """The same values with a step of 2 on every axis, an offset, and NaN between them."""
+    filler = torch.nan if x.is_floating_point() else -1
+    view = x.new_full([2 * size + 1 for size in x.shape], filler)[(slice(1, None, 2),) * x.ndim]
+    return view.copy_(x)
+
+
+def transposed(x):
+    backwards = list(range(x.ndim))[::-1]
+    return x.permute(backwards).contiguous().permute(backwards)
+
+
+def expanded(x):
+    return x[:1].expand_as(x)
+
+
+@every_op
+@every_backend
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_values_and_gradients(op, backend, dtype, device):
+    op.check(op.inputs(device, dtype), backend)
+
+
+@every_op
+@every_backend
+@settings(max_examples=6, deadline=None, derandomize=True, database=None)
+@given(data=st.data())
+def test_any_sizes(op, backend, device, data):
+    limits = {"episodes": 2, "width": 140, "pool": 4, "mixes": 4, "images": 500}
+    sizes = {axis: data.draw(st.integers(1, limits.get(axis, 11)), label=axis) for axis in op.sizes}
+    if "images" in sizes:
+        sizes["images"] += 500  # enough that two classes do not draw the same images and tie
+    op.check(op.inputs(device, **sizes), backend)
+
+
+@trainable_op
+def test_the_formula_keeps_float64(op, device):
+    inputs = leaves(op.inputs(device, torch.float64))
+    assert torch.autograd.gradcheck(op.function, inputs, nondet_tol=1e-12)
+
+
+@every_op
+@every_backend
+@pytest.mark.parametrize("layout", [spread, transposed, expanded])
+def test_any_strides_in_both_directions(op, backend, layout, device):
+    inputs = op.inputs(device)
+    if layout is expanded and not op.differentiable:
+        inputs[2:] = map(expanded, inputs[2:])  # equal rows of a table would tie
+    else:
+        inputs = [layout(x) for x in inputs]
+    run = partial(
+        differentiate, wanted=None if op.differentiable else (), upstream=lambda out: layout(upstream(out))
+    )
+    wide = [x.double() if x.is_floating_point() else x for x in inputs]
+    assert_matches(run(partial(op.function, backend=backend), inputs), run(op.oracle, wide))
+
+
+@every_op
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_offsets_past_32_bits(op, axis, device):
+    """Each stride fits in 32 bits, but the last element lies 2**31 elements in. Untouched pages are free."""
+    inputs = op.inputs(device, torch.float16, episodes=3)
+    huge = torch.empty(2**31 + 4096, dtype=torch.float16, device=device)
+    start = 0
+    for place in floating(inputs):
+        x = inputs[place]
+        if x.shape[axis] > 2:
+            far = x.movedim(axis, 0).contiguous()
+            strides = (-(-(2**31) // (len(far) - 1)), *far.stride()[1:])
+            inputs[place] = huge.as_strided(far.shape, strides, start).copy_(far).movedim(0, axis)
+            start += far.numel()
+    assert start > 0
+    op.check(inputs, "triton")
+
+
+@trainable_op
+@every_backend
+def test_a_gradient_with_stride_zero_for_one_output_at_a_time(op, backend, device):
+    inputs = op.inputs(device)
+    for place in floating(as_tuple(op.oracle(*inputs))):
+        grads = []
+        for function in partial(op.function, backend=backend), op.oracle:
+            sources = leaves(inputs)
+            as_tuple(function(*sources))[place].sum().backward()
+            grads.append([x.grad for x in sources])
+        torch.testing.assert_close(*grads)
+
+
+@trainable_op
+def test_backward_repeats_exactly_and_changes_nothing_it_is_given(op, device):
+    inputs = leaves(op.inputs(device))
+    outputs = [out for out in as_tuple(op.function(*inputs, backend="triton")) if out.requires_grad]
+    grads = [upstream(out) for out in outputs]
+    before = [x.detach().clone() for x in (*inputs, *outputs, *grads)]
+    sources = [x for x in inputs if x.requires_grad]
+    first, second = (torch.autograd.grad(outputs, sources, grads, retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    torch.testing.assert_close([*inputs, *outputs, *grads], before, rtol=0, atol=0)
+
+
+@trainable_op
+def test_a_second_derivative_is_refused_not_wrong(op, device):
+    inputs = leaves(op.inputs(device))
+    loss = as_tuple(op.function(*inputs, backend="triton"))[0].square().sum()
+    (grad,) = torch.autograd.grad(loss, inputs[0], create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        grad.sum().backward()
+
+
+@every_op
+@every_backend
+@pytest.mark.parametrize("first_is_half", [True, False])
+def test_autocast_with_mixed_dtypes_loses_no_precision(op, backend, first_is_half, device):
+    inputs = op.inputs(device)
+    for place in [0] if first_is_half else floating(inputs)[1:]:
+        inputs[place] = inputs[place].bfloat16()
+
+    def function(*inputs):
+        with torch.autocast(device.type, torch.bfloat16):
+            return op.function(*inputs, backend=backend)
+
+    found = differentiate(function, inputs, None if op.differentiable else ())
+    assert_matches(found, op.expect(inputs))
+    is_score = found[0][-1].dtype == torch.int64
+    assert found[0][0].dtype == (torch.float32 if is_score else inputs[0].dtype)
+
+
+@every_op
+@every_backend
+def test_each_axis_may_be_one_long_or_empty(op, backend, device):
+    op.check(op.inputs(device, **dict.fromkeys(op.sizes, 1)), backend)
+    takes_a_maximum = op not in (OPS["episode_mixup"], OPS["aggregate_codes"])
+    for axis in op.sizes:
+        inputs = op.inputs(device, **{axis: 0})
+        if axis == "shots" or (axis == "ways" and takes_a_maximum):
+            with pytest.raises(InputError, match="at least 1"):
+                op.run(inputs, backend)
+        elif axis in ("pool", "images"):
+            with pytest.raises(InputError, match="0 rows"):
+                op.run([x.cpu() for x in inputs], backend)  # a GPU would assert instead
+        else:
+            op.check(inputs, backend)
+
+
+@trainable_op
+@every_backend
+def test_any_inputs_may_require_gradients(op, backend, device):
+    inputs = op.inputs(device, episodes=1)
+    places = floating(inputs)
+    for count in range(len(places) + 1):
+        for wanted in combinations(places, count):
+            op.check(inputs, backend, wanted)
+
+
+@every_op
+@every_backend
+def test_torch_compile_with_no_graph_break_or_recompile(op, backend, device):
+    torch.compiler.reset()
+    compiler = "inductor" if device.type == "cuda" else "aot_eager"
+    function = torch.compile(lambda *xs: op.function(*xs, backend=backend), fullgraph=True, backend=compiler)
+    for episodes, stance in (2, "default"), (5, "fail_on_recompile"):
+        inputs = leaves(op.inputs(device, episodes=episodes), None if op.differentiable else ())
+
+        def marked(*inputs):
+            for x in inputs if op.differentiable else inputs[2:]:
+                torch._dynamo.mark_dynamic(x, 0)
+            return function(*inputs)
+
+        with torch.compiler.set_stance(stance):
+            assert_matches(
+                differentiate(marked, inputs, None if op.differentiable else ()), op.expect(inputs)
+            )
+
+
+@needs_gpu
+@every_op
+def test_a_cuda_graph_replays_on_new_values(op, device):
+    inputs = op.inputs(device)
+    step = partial(differentiate, op.function, inputs, None if op.differentiable else ())
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # capture fails on any host sync
+        found = step()
+    for old, new in zip(inputs, op.inputs(device, seed=1), strict=True):
+        old.copy_(new)
+    graph.replay()
+    assert_matches(found, op.expect(inputs))
+
+
+@needs_gpu
+@every_op
+def test_100_000_episodes_match_and_repeat_exactly(op, device):
+    sizes = {"images": 100_000} if "images" in op.sizes else {}
+    inputs = op.inputs(device, episodes=100_000, **sizes)
+    found, expected = op.run(inputs, "triton"), op.expect(inputs)
+    torch.testing.assert_close(op.run(inputs, "triton"), found, rtol=0, atol=0)
+    if found[0][-1].dtype == torch.int64:
+        # Among 400,000 queries, a few may have two logits that float32 cannot order.
+        clear = (found[0][-1] == expected[0][-1]).all(1)
+        assert (~clear).sum() <= 3
+        found, expected = ([[x[clear] for x in part] for part in result] for result in (found, expected))
+    assert_matches(found, expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+@every_op
+def test_tensors_on_a_gpu_that_is_not_the_current_one(op):
+    op.check(op.inputs(torch.device("cuda", 1)), "triton")
