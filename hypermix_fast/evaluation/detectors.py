@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hypermix_fast.arrays import Floats
 from hypermix_fast.errors import InputError, check_choice, check_range
 from hypermix_fast.evaluation.embedded import EpisodeBatch
 from hypermix_fast.evaluation.engine import Engine
-from hypermix_fast.evaluation.features import Floats
 
 if TYPE_CHECKING:
     from hypermix_fast.evaluation.torch_engine import TorchEngine
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 Detector = str | Callable[[EpisodeBatch], ArrayLike]
 
 # In float32 the top probability reaches 1 and ties. Its log-odds rank the same way, and do not.
-LOGIT_DETECTORS = {"msp": "log_odds"} | {name: name for name in ("log_odds", "top_logit", "entropy", "energy")}
+LOGIT_DETECTORS = {"msp": "log_odds"} | {
+    name: name for name in ("log_odds", "top_logit", "entropy", "energy")
+}
 
 # Directions with less than this share of the largest energy are float32 rounding, not data.
 RANK_TOLERANCE = 1e-10

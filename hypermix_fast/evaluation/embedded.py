@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from hypermix_fast.arrays import Floats, check_finite
 from hypermix_fast.data import ImageSet
 from hypermix_fast.data.episodes import Episodes, Indices
 from hypermix_fast.errors import InputError
 from hypermix_fast.evaluation.engine import Engine
-from hypermix_fast.evaluation.features import Floats, check_finite
 
 _MIX_PIXELS = 2**21
 
@@ -46,8 +46,12 @@ class Embedded:
         pairs = np.stack([episodes.unknown.ravel(), episodes.partner.ravel()], 1)
         sources = np.concatenate([self.sources, self.sources[pairs, 0]])
         rows, grown = np.arange(len(self.sources), len(sources)), replace(self, sources=sources)
-        chunks = np.array_split(rows, min(len(rows), 1 + len(rows) * self.engine.image_size**2 // _MIX_PIXELS))
-        features = np.concatenate([self.features, *(self.engine.embed(grown.pixels(part)) for part in chunks)])
+        chunks = np.array_split(
+            rows, min(len(rows), 1 + len(rows) * self.engine.image_size**2 // _MIX_PIXELS)
+        )
+        features = np.concatenate(
+            [self.features, *(self.engine.embed(grown.pixels(part)) for part in chunks)]
+        )
         check_finite(features)
         return replace(grown, features=features), replace(episodes, unknown=rows.reshape(len(episodes), -1))
 

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from hypermix_fast.arrays import Floats, check_finite
 from hypermix_fast.config import TIMM, read_config
 from hypermix_fast.data import ImageSet
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.data.images import is_path
 from hypermix_fast.errors import InputError
-from hypermix_fast.evaluation.features import Floats, check_finite
 from hypermix_fast.files import StrPath
 from hypermix_fast.progress import track
 

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hypermix_fast.arrays import Floats, as_array, check_finite
 from hypermix_fast.data import DataSource, ImageSet, open_split
-from hypermix_fast.data.arrays import as_numpy
 from hypermix_fast.data.episodes import Episodes, Indices, Outliers
 from hypermix_fast.errors import InputError
 from hypermix_fast.evaluation.detectors import Detector, prepare
 from hypermix_fast.evaluation.embedded import Embedded, EpisodeBatch
 from hypermix_fast.evaluation.engine import ModelSource, embed_images, open_engine
-from hypermix_fast.evaluation.features import Floats, check_finite
 from hypermix_fast.evaluation.metrics import auroc, fpr_at_tpr
 from hypermix_fast.evaluation.protocols import EpisodeSource, MetaTest, Sampled
 from hypermix_fast.evaluation.replay import Replayed, write_episodes
@@ -92,7 +91,7 @@ def evaluate_features(
     from hypermix_fast.evaluation.torch_engine import feature_engine
 
     start = time.perf_counter()
-    features, labels = as_numpy(features), as_numpy(labels)
+    features, labels = as_array(features), as_array(labels)
     if features.ndim != 2 or not features.size or labels.shape != features.shape[:1]:
         raise InputError(f"features must be [n, D] and labels [n], not {features.shape} and {labels.shape}")
     features = features.astype(np.float32, copy=False)
@@ -143,7 +142,7 @@ def _detect(
 ) -> tuple[Floats, Indices]:
     queries = episodes.queries
     logits, best = embedded.engine.score_episodes(embedded.table, episodes.support, queries, "logits")
-    scores = as_numpy(detector(EpisodeBatch(logits, episodes.support, queries, embedded)))
+    scores = as_array(detector(EpisodeBatch(logits, episodes.support, queries, embedded)))
     if scores.shape != queries.shape:
         raise InputError(f"the detector must return scores of shape {queries.shape}, not {scores.shape}")
     return scores, best

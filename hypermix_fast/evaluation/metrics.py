@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from hypermix_fast.data.arrays import as_numpy
+from hypermix_fast.arrays import Floats, as_array
 from hypermix_fast.errors import InputError
-from hypermix_fast.evaluation.features import Floats
 
 
 def auroc(known: ArrayLike, unknown: ArrayLike) -> Floats:
@@ -63,7 +62,7 @@ def _wins(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
 
 
 def _checked(known: ArrayLike, unknown: ArrayLike) -> tuple[NDArray[Any], NDArray[Any]]:
-    known, unknown = as_numpy(known), as_numpy(unknown)
+    known, unknown = as_array(known), as_array(unknown)
     if not known.ndim or not unknown.ndim or known.shape[:-1] != unknown.shape[:-1]:
         raise InputError(
             f"known {known.shape} and unknown {unknown.shape} must differ only in their last axis"

@@ -26,7 +26,10 @@ def write_episodes(path: StrPath, source: EpisodeSource, images: ImageSet) -> No
     with atomic(path) as scratch, scratch.open("w", encoding="utf-8") as file:
         for block in source:
             for episode in zip(*(names[part].tolist() for part in block.parts()), strict=True):
-                print(json.dumps({key: part for key, part in zip(_PARTS, episode, strict=True) if part}), file=file)
+                print(
+                    json.dumps({key: part for key, part in zip(_PARTS, episode, strict=True) if part}),
+                    file=file,
+                )
 
 
 class Replayed:
@@ -42,7 +45,12 @@ class Replayed:
         if len(shapes) != 1:
             raise InputError(f"{path} must hold at least one episode, and all of one size")
         support, known, unknown, partner = shapes.pop()
-        if len(support) != 2 or known[:-1] != support[:1] or len(unknown) != 1 or partner not in ((0,), unknown):
+        if (
+            len(support) != 2
+            or known[:-1] != support[:1]
+            or len(unknown) != 1
+            or partner not in ((0,), unknown)
+        ):
             raise InputError(f"{path}: support and known need one list a class, and unknown one flat list")
         self.settings: dict[str, Any] = {"replay": str(path), "n_way": support[0], "n_shot": support[1]}
 

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hypermix_fast.arrays import Floats
 from hypermix_fast.evaluation.embedded import EpisodeBatch
-from hypermix_fast.evaluation.features import Floats
 from hypermix_fast.evaluation.torch_engine import TorchEngine
 from hypermix_fast.models.backbone import Backbone, evaluating, frozen
 from hypermix_fast.ops import class_logits, score_logits
@@ -16,7 +16,11 @@ class StageEngine(TorchEngine):
 
     def __init__(self, engine: TorchEngine) -> None:
         super().__init__(
-            engine.head, engine.backbone, engine.device, score=engine.default_score, precision=engine.precision
+            engine.head,
+            engine.backbone,
+            engine.device,
+            score=engine.default_score,
+            precision=engine.precision,
         )
         assert self.backbone
         self.widths = self.backbone.stage_widths(None)

@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from hypermix_fast.arrays import Floats
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.devices import DeviceName, pick_device
 from hypermix_fast.errors import InputError, check_choice
-from hypermix_fast.evaluation.features import Floats
 from hypermix_fast.models.backbone import Backbone, evaluating
 from hypermix_fast.models.heads import HEADS, Head
 from hypermix_fast.models.hypermix import HyperMix
@@ -88,7 +88,9 @@ class TorchEngine:
         shots, asked = self.tensor(support), self.tensor(queries)
         if labels is None and self.head.averages_codes and output in SCORES:
             codes, vectors = table
-            values, best = score_episodes(codes, vectors, shots, asked, output, normalize=self.head.unit_weights)
+            values, best = score_episodes(
+                codes, vectors, shots, asked, output, normalize=self.head.unit_weights
+            )
         else:
             soft = self.hard_labels(*shots.shape) if labels is None else self.tensor(labels).float()
             values, best = self._score_in_chunks(table, shots.flatten(1), soft, asked, output)
@@ -100,10 +102,14 @@ class TorchEngine:
         codes, vectors = table
         each = (support.shape[1] + queries.shape[1]) * (codes.shape[1] + labels.shape[2])
         size, results = max(1, _BATCH_FLOATS[self._hardware] // each), []
-        for shots, soft, asked in zip(support.split(size), labels.split(size), queries.split(size), strict=True):
+        for shots, soft, asked in zip(
+            support.split(size), labels.split(size), queries.split(size), strict=True
+        ):
             weights = self.head.weights(nn.functional.embedding(shots, codes), soft)
             logits = class_logits(nn.functional.embedding(asked, vectors), weights)
-            results.append((logits, logits.argmax(-1)) if output == "logits" else score_logits(logits, output))
+            results.append(
+                (logits, logits.argmax(-1)) if output == "logits" else score_logits(logits, output)
+            )
         values, best = zip(*results, strict=True)
         return torch.cat(values), torch.cat(best)
 
@@ -155,4 +161,6 @@ def open_torch_engine(
     if head:
         check_choice("head", head, UNTRAINED_HEADS)
         model = HyperMix(backbone, head)
-    return TorchEngine(model.head, backbone, target, score=model.score, precision=precision, history=model.history)
+    return TorchEngine(
+        model.head, backbone, target, score=model.score, precision=precision, history=model.history
+    )

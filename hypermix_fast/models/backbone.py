@@ -117,7 +117,9 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 @contextmanager
 def frozen(module: nn.Module) -> Iterator[None]:
     """Compute no gradients for a module's parameters, for a while."""
-    trained = [parameter.requires_grad_(False) for parameter in module.parameters() if parameter.requires_grad]
+    trained = [
+        parameter.requires_grad_(False) for parameter in module.parameters() if parameter.requires_grad
+    ]
     try:
         yield
     finally:

@@ -28,14 +28,18 @@ def read_resnet12(path: Path, image_size: int | None, data_size: int) -> Backbon
     saved = _read(path)
     if isinstance(saved.get("params"), dict):
         tensors = {key.removeprefix("module."): value for key, value in saved["params"].items()}
-        tensors = {key.removeprefix("encoder."): v for key, v in tensors.items() if key.startswith("encoder.")}
+        tensors = {
+            key.removeprefix("encoder."): v for key, v in tensors.items() if key.startswith("encoder.")
+        }
         cifar = False
     else:
         tensors = saved.get("model", saved)
         dataset = str(getattr(saved.get("opt"), "dataset", "")).lower()
         cifar = dataset.startswith(("cifar", "fc100")) if dataset else (image_size or data_size) <= 48
     if not isinstance(tensors, dict) or not all(isinstance(value, Tensor) for value in tensors.values()):
-        raise InputError(f"{path} is not an RFS, SKD or FEAT checkpoint: it has no weights under 'model' or 'params'")
+        raise InputError(
+            f"{path} is not an RFS, SKD or FEAT checkpoint: it has no weights under 'model' or 'params'"
+        )
     tensors = {key.removeprefix("module."): value for key, value in tensors.items()}
     if "conv1.weight" in tensors:
         raise InputError(
@@ -44,7 +48,9 @@ def read_resnet12(path: Path, image_size: int | None, data_size: int) -> Backbon
         )
     network = ResNet12(pooling="max")
     # Files from before torch 0.4.1 have no BatchNorm step counters, which evaluation does not use.
-    counters = {key: value for key, value in network.state_dict().items() if key.endswith("num_batches_tracked")}
+    counters = {
+        key: value for key, value in network.state_dict().items() if key.endswith("num_batches_tracked")
+    }
     renamed = {
         _LAYER.sub(lambda match: f"blocks.{int(match[1]) - 1}.", key): value
         for key, value in tensors.items()

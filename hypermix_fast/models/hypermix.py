@@ -30,7 +30,9 @@ class HyperMix(nn.Module):
             head = HEADS[head](backbone.widths).to(backbone.mean.device)
         assert isinstance(head, Head)
         if head.dim != sum(backbone.widths):
-            raise InputError(f"the head takes {head.dim} features, and the backbone gives {sum(backbone.widths)}")
+            raise InputError(
+                f"the head takes {head.dim} features, and the backbone gives {sum(backbone.widths)}"
+            )
         self.backbone, self.head = backbone, head
         self.score: Score = score or head.default_score
         check_choice("score", self.score, SCORES)

@@ -21,7 +21,9 @@ from hypermix_fast.models.networks import build_network, describe_network, timm_
 
 def save(model: HyperMix, folder: StrPath, *, overwrite: bool = False) -> None:
     if HEADS.get(getattr(model.head, "kind", "")) is not type(model.head):
-        raise InputError(f"load() could not rebuild your own {type(model.head).__name__}: save its state_dict()")
+        raise InputError(
+            f"load() could not rebuild your own {type(model.head).__name__}: save its state_dict()"
+        )
     folder = check_output(folder, overwrite=overwrite)
     config = header("model") | describe(model)
     with staged(folder, last=CONFIG) as scratch:
@@ -88,7 +90,9 @@ def load_state(module: nn.Module, tensors: Mapping[str, Tensor], path: StrPath) 
     problems = {
         "lacks": own.keys() - tensors.keys(),
         "has no place for": tensors.keys() - own.keys(),
-        "has another shape for": {key for key in own.keys() & tensors.keys() if own[key].shape != tensors[key].shape},
+        "has another shape for": {
+            key for key in own.keys() & tensors.keys() if own[key].shape != tensors[key].shape
+        },
         "has NaN or infinity in": {key for key, tensor in tensors.items() if not tensor.isfinite().all()},
     }
     for problem, keys in problems.items():
@@ -100,7 +104,10 @@ def load_state(module: nn.Module, tensors: Mapping[str, Tensor], path: StrPath) 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], config: dict[str, Any]) -> None:
     # Fresh copies, because safetensors refuses channels-last and shared memory.
-    copies = {key: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for key, t in tensors.items()}
+    copies = {
+        key: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for key, t in tensors.items()
+    }
     path.touch()
     mode = path.stat().st_mode
     try:

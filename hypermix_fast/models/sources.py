@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
+from hypermix_fast.config import TIMM
 from hypermix_fast.errors import InputError
 from hypermix_fast.files import StrPath
 from hypermix_fast.models.backbone import Backbone
@@ -12,7 +13,6 @@ from hypermix_fast.models.foreign import read_resnet12
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.networks import resnet12_backbone
 from hypermix_fast.models.resnet12 import ResNet12
-from hypermix_fast.config import TIMM
 from hypermix_fast.models.saving import load
 
 BackboneSource = StrPath | nn.Module
@@ -38,4 +38,6 @@ def open_backbone(source: BackboneSource, image_size: int | None = None, data_si
         return load(source, image_size=image_size).backbone
     if Path(source).is_file():
         return read_resnet12(Path(source), image_size, data_size)
-    raise InputError(f"no such backbone: {source}. Give resnet12, timm:NAME, a model folder or a checkpoint file")
+    raise InputError(
+        f"no such backbone: {source}. Give resnet12, timm:NAME, a model folder or a checkpoint file"
+    )

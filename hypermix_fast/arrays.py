@@ -1,4 +1,4 @@
-"""Features as numpy arrays, for code that must run without torch."""
+"""The way in for tensors and features, to code that must run without torch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,16 @@ from numpy.typing import NDArray
 from hypermix_fast.errors import InputError
 
 Floats = NDArray[np.floating[Any]]
+
+
+def as_array(values: Any) -> NDArray[Any]:
+    """A numpy array from a sequence, an array, or a tensor on any device."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        # numpy has no bfloat16.
+        if values.is_floating_point() and values.element_size() < 4:
+            values = values.float()
+    return np.asarray(values)
 
 
 def check_finite(features: Floats, names: Callable[[Any], list[str]] | None = None) -> None:
