@@ -8,7 +8,7 @@ DeviceName = str | torch.device
 
 
 def pick_device(name: DeviceName = "auto") -> torch.device:
-    """ "auto" is CUDA where there is a GPU, and the CPU elsewhere. A device asked for by name must exist."""
+    """The name "auto" means CUDA where there is a GPU, and the CPU elsewhere. A device asked for by name must exist."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -21,8 +21,10 @@ def pick_device(name: DeviceName = "auto") -> torch.device:
     return device
 
 
-def has_fast_bf16(device: torch.device) -> bool:
-    """Whether the hardware multiplies bfloat16 itself. Emulating it is slower than float32."""
+def use_bf16(precision: str, device: torch.device) -> bool:
+    """Under "auto", whether the hardware multiplies bfloat16 itself. Emulating it is slower than float32."""
+    if precision != "auto":
+        return precision == "bf16"
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 # Narrower layers spend more on the transforms than they save, and so do a handful of tiles.
-_MIN_CHANNEL_PAIRS = 2048
+MIN_CHANNEL_PAIRS = 2048
 _MIN_TILES = 32
 # A chunk of this many tiles stays in the cache between its steps.
 _CHUNK_TILES = 256
@@ -24,7 +24,7 @@ def _squared(rows: list[list[float]]) -> Tensor:
 
 
 with torch.inference_mode(False):
-    _INPUT = _squared(
+    INPUT = _squared(
         [
             [4, 0, -5, 0, 1, 0],
             [0, -4, -4, 1, 1, 0],
@@ -34,7 +34,7 @@ with torch.inference_mode(False):
             [0, 4, 0, -5, 0, 1],
         ]
     )
-    _FILTER = _squared(
+    FILTER = _squared(
         [
             [1 / 4, 0, 0],
             [-1 / 6, -1 / 6, -1 / 6],
@@ -44,9 +44,11 @@ with torch.inference_mode(False):
             [0, 0, 1],
         ]
     )
-    _OUTPUT = _squared([[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]])
+    OUTPUT = _squared([[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]])
     # A 4x4 map is one tile whose border is all padding.
-    _LONE_INPUT = _INPUT.view(36, 6, 6)[:, 1:5, 1:5].reshape(36, 16)
+    _LONE_INPUT = INPUT.view(36, 6, 6)[:, 1:5, 1:5].reshape(36, 16)
+    # The filter tap that joins each output pixel of a 2x2 map to each input pixel.
+    _DENSE_TAPS = torch.tensor([4, 5, 7, 8, 3, 4, 6, 7, 1, 2, 4, 5, 0, 1, 3, 4], device="cpu")
 
 
 class Conv3x3(nn.Conv2d):
@@ -61,18 +63,26 @@ class Conv3x3(nn.Conv2d):
             return super().forward(x)
         height, width = x.shape[-2:]
         if (
-            self.in_channels * self.out_channels < _MIN_CHANNEL_PAIRS
-            or min(height, width) < 4
+            self.in_channels * self.out_channels < MIN_CHANNEL_PAIRS
             or len(x) * height * width < 16 * _MIN_TILES
         ):
             return super().forward(x)
-        return winograd_conv(x, self.weight)
+        if (height, width) == (2, 2):
+            return dense_conv(x, self.weight)
+        return winograd_conv(x, self.weight) if min(height, width) >= 4 else super().forward(x)
+
+
+def dense_conv(x: Tensor, weight: Tensor) -> Tensor:
+    """The same for 2x2 maps, where every pixel sees every other: one matrix product, none of it on padding."""
+    taps = weight.permute(0, 2, 3, 1).flatten(1, 2).index_select(1, _DENSE_TAPS)
+    y = x.permute(0, 2, 3, 1).flatten(1) @ taps.view(4 * len(weight), -1).T
+    return y.view(len(x), -1, 2, 2).contiguous(memory_format=torch.channels_last)
 
 
 def winograd_conv(x: Tensor, weight: Tensor) -> Tensor:
     """x [B, C, H, W], weight [O, C, 3, 3] -> [B, O, H, W], channels last: conv2d with a padding of 1."""
     height, width = x.shape[-2:]
-    filters = (_FILTER @ weight.permute(2, 3, 0, 1).reshape(9, -1)).view(36, *weight.shape[:2])
+    filters = (FILTER @ weight.permute(2, 3, 0, 1).reshape(9, -1)).view(36, *weight.shape[:2])
     maps = x.permute(0, 2, 3, 1)
     ragged = height % 4 or width % 4
     if ragged:
@@ -95,7 +105,7 @@ class _Winograd(torch.autograd.Function):
         for source, target in zip(maps.split(ctx.chunk), result.split(ctx.chunk), strict=True):
             spectra = _to_spectra(source)
             tiles = _tiles(target)
-            tiles.copy_((_OUTPUT @ torch.bmm(spectra, filters.mT).view(36, -1)).view(tiles.shape))
+            tiles.copy_((OUTPUT @ torch.bmm(spectra, filters.mT).view(36, -1)).view(tiles.shape))
             if ctx.needs_input_grad[1]:
                 kept.append(spectra)
         ctx.save_for_backward(filters, *kept)
@@ -108,7 +118,7 @@ class _Winograd(torch.autograd.Function):
         grad_maps = grad.new_empty(ctx.shape) if ctx.needs_input_grad[0] else None
         grad_filters = torch.zeros_like(filters) if ctx.needs_input_grad[1] else None
         for index, part in enumerate(grad.split(ctx.chunk)):
-            spectra = (_OUTPUT.T @ _tiles(part).reshape(16, -1)).view(36, -1, part.shape[-1])
+            spectra = (OUTPUT.T @ _tiles(part).reshape(16, -1)).view(36, -1, part.shape[-1])
             if grad_filters is not None:
                 grad_filters.baddbmm_(spectra.mT, kept[index])
             if grad_maps is not None:
@@ -128,7 +138,7 @@ def _to_spectra(maps: Tensor) -> Tensor:
         spectra = _LONE_INPUT @ _tiles(maps).reshape(16, -1)
     else:
         patches = pad(maps, (0, 0, 1, 1, 1, 1)).unfold(1, 6, 4).unfold(2, 6, 4)
-        spectra = _INPUT @ patches.permute(4, 5, 0, 1, 2, 3).reshape(36, -1)
+        spectra = INPUT @ patches.permute(4, 5, 0, 1, 2, 3).reshape(36, -1)
     return spectra.view(36, -1, maps.shape[-1])
 
 
@@ -139,7 +149,7 @@ def _from_spectra(spectra: Tensor, maps: Tensor) -> None:
     if (height, width) == (4, 4):
         tiles.copy_((_LONE_INPUT.T @ spectra.view(36, -1)).view(tiles.shape))
         return
-    patches = (_INPUT.T @ spectra.view(36, -1)).view(6, 6, *tiles.shape[2:])
+    patches = (INPUT.T @ spectra.view(36, -1)).view(6, 6, *tiles.shape[2:])
     padded = maps.new_zeros(batch, height + 4, width + 4, channels)
     total = _tiles(padded)
     total[:, :, :, :-1, :-1] = patches[:4, :4]

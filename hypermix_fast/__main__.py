@@ -1,0 +1,3 @@
+from hypermix_fast.cli import main
+
+main()

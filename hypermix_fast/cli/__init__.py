@@ -1,0 +1,38 @@
+"""The command line: argument parsing and printing. Commands import what they need when they run."""
+
+import ctypes
+import signal
+import sys
+
+import typer
+
+from hypermix_fast.cli import evaluation, export, training
+from hypermix_fast.errors import HyperMixError
+
+app = typer.Typer(
+    help='Few-shot image classification that can also answer "none of these".',
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (training.demo, training.pretrain, training.train, evaluation.evaluate, export.export):
+    app.command()(command)
+
+
+def main() -> None:
+    # Exiting through Python lets a half-finished write clean up after itself.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    keep_freed_memory()
+    try:
+        app(prog_name="hypermix-fast")
+    except (HyperMixError, OSError, MemoryError) as error:
+        sys.exit(f"error: {error or 'out of memory'}")
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing big buffers back at every step, only to fault them in again at the next."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        trim_threshold, mmap_max = -1, -4
+        mallopt(trim_threshold, 2**30)
+        mallopt(mmap_max, 0)

@@ -1,0 +1,48 @@
+"""The commands that measure."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import hypermix_fast as hm
+from hypermix_fast.cli.options import Data, Device, ImageSize, Json, Model, Seed, Shots, Ways, given
+
+
+def evaluate(
+    model: Model,
+    data: Data,
+    episodes: Annotated[int | None, Option(help="Default: 400, or 600 in the open-set protocol.")] = None,
+    seed: Seed = 0,
+    image_size: ImageSize = None,
+    protocol: Annotated[str, Option(help="paper or open-set.")] = "paper",
+    detector: Annotated[
+        str | None, Option(help="msp, top_logit, entropy, energy, pnml, odin or dm. Default: the model's.")
+    ] = None,
+    ways: Ways = 5,
+    shots: Shots = 5,
+    noise: Annotated[
+        float, Option(metavar="SHARE", help="Replace this share of the support with outliers.")
+    ] = 0.0,
+    outliers: Annotated[
+        str, Option(help="The unknown queries: novel, or mixes: ine-ooe, ine-ine.")
+    ] = "novel",
+    split: Annotated[str, Option(help="train, val or test.")] = "test",
+    head: Annotated[
+        str | None, Option(help="Use cosine, protonet or finetune, not the model's head.")
+    ] = None,
+    precision: Annotated[
+        str | None, Option(help="A saved model's backbone runs in fp32, fp16 or bf16.")
+    ] = None,
+    save_episodes: Annotated[Path | None, Option(metavar="FILE", help="Write each episode's files.")] = None,
+    replay: Annotated[Path | None, Option(metavar="FILE", help="Run the episodes of such a file.")] = None,
+    as_json: Json = False,
+    device: Device = "auto",
+) -> None:
+    """Measure accuracy, AUROC and FPR@90 over episodes."""
+    test = given(episodes=episodes, seed=seed, protocol=protocol, noise=noise, outliers=outliers, split=split)
+    test |= given(n_way=ways, n_shot=shots, detector=detector, save_episodes=save_episodes, replay=replay)
+    engine = given(image_size=image_size, head=head, precision=precision, device=device)
+    report = hm.evaluate(model, data, progress=True, **test, **engine)
+    print(json.dumps(report.to_dict()) if as_json else report)

@@ -1,0 +1,30 @@
+"""The command that exports."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import hypermix_fast as hm
+from hypermix_fast.cli.options import Device, Json, Model, Out, Overwrite, given
+
+
+def export(
+    model: Model,
+    out: Out,
+    precision: Annotated[str, Option(help="fp32, fp16 (for GPUs) or int8 (for CPUs).")] = "fp32",
+    calibrate: Annotated[str | None, Option(metavar="DATA", help="Images like yours, for int8.")] = None,
+    support: Annotated[
+        Path | None, Option(metavar="DIR", help="Also write one file with these classes.")
+    ] = None,
+    keep: Annotated[float, Option(help="The share of known images that its threshold keeps.")] = 0.9,
+    threshold: Annotated[float | None, Option(help="A score to use as its threshold instead.")] = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+    device: Device = "auto",
+) -> None:
+    """Write a model as ONNX, and check it against torch."""
+    options = given(precision=precision, calibrate=calibrate, support=support, keep=keep, threshold=threshold)
+    report = hm.export_onnx(model, out, overwrite=overwrite, device=device, progress=True, **options)
+    print(json.dumps(report.to_dict()) if as_json else report)

@@ -1,0 +1,24 @@
+"""Arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+Data = Annotated[str, Argument(metavar="DATA", help="Class folders, a benchmark's files, or cifar-fs.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A saved folder, an exported folder, or timm:NAME.")]
+Out = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+ImageSize = Annotated[
+    int | None, Option(metavar="PX", min=1, help="Resize to this side. Default: the model's.")
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Write into a folder that is not empty.")]
+Seed = Annotated[int, Option(min=0, help="The same seed gives the same result.")]
+Ways = Annotated[int, Option(help="Classes in an episode.")]
+Shots = Annotated[int, Option(help="Support images a class.")]
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """The options that the user set, so that a preset decides the rest."""
+    return {name: value for name, value in options.items() if value is not None}

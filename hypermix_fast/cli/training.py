@@ -1,0 +1,119 @@
+"""The commands that train."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import hypermix_fast as hm
+from hypermix_fast.cli.options import Data, Device, ImageSize, Out, Overwrite, Seed, Shots, Ways, given
+
+Resume = Annotated[bool, Option("--resume", help="Continue the run in --out, or start it if there is none.")]
+SaveEvery = Annotated[
+    int | None, Option(metavar="STEPS", help="Steps between checkpoints. Default: a tenth.")
+]
+LearningRate = Annotated[float | None, Option(help="Default: the preset's.")]
+Precision = Annotated[str, Option(help="fp32, bf16, or auto: bf16 where the hardware has it.")]
+Mirror = Annotated[
+    bool | None, Option(help="Average in the mirror image's features: better, at twice the cost.")
+]
+
+
+def demo(device: Device = "auto") -> None:
+    """Pretrain, meta-train, export and meta-test on synthetic images, offline."""
+    from hypermix_fast.demo import run_demo
+
+    report = run_demo(device)
+    print(f"Unseen synthetic classes (chance is 20 accuracy and 50 AUROC):\n{report}")
+
+
+def pretrain(
+    data: Data,
+    out: Out,
+    preset: Annotated[str, Option(help="quick, best or paper.")] = "quick",
+    epochs: Annotated[float | None, Option(help="Default: the preset's.")] = None,
+    batch_size: Annotated[int | None, Option(help="Over all processes. Default: the preset's.")] = None,
+    learning_rate: LearningRate = None,
+    image_size: ImageSize = None,
+    mirror: Mirror = None,
+    precision: Precision = "auto",
+    seed: Seed = 0,
+    save_every: SaveEvery = None,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
+    device: Device = "auto",
+) -> None:
+    """Train a ResNet-12 from random weights on the training classes."""
+    settings = given(epochs=epochs, batch_size=batch_size, learning_rate=learning_rate, mirror=mirror)
+    settings |= given(preset=preset, image_size=image_size, precision=precision, seed=seed, device=device)
+    model = hm.pretrain(
+        data, out, resume=resume, overwrite=overwrite, save_every=save_every, progress=True, **settings
+    )
+    _announce(model, out)
+
+
+def train(
+    data: Data,
+    backbone: Annotated[
+        str, Option(help="resnet12, timm:NAME, pretrain's folder, or an RFS, SKD or FEAT file.")
+    ],
+    out: Out,
+    preset: Annotated[str, Option(help="default or paper.")] = "default",
+    method: Annotated[
+        str, Option(help="plain, oe, oec, parammix, ooemix or hypermix; join with +.")
+    ] = "hypermix",
+    head: Annotated[
+        str | None, Option(help="residual, mlp (the paper's), protonet, finetune or cosine.")
+    ] = None,
+    image_size: ImageSize = None,
+    steps: Annotated[int | None, Option(help="Default: the preset's.")] = None,
+    ways: Ways = 5,
+    shots: Shots = 5,
+    finetune: Annotated[bool, Option("--finetune", help="Train the backbone too.")] = False,
+    mix_space: Annotated[str | None, Option(help="feature (cached, fast) or input (the paper's).")] = None,
+    images_per_class: Annotated[
+        int | None, Option(help="Use at most so many. Default: 150 in feature space.")
+    ] = None,
+    episodes_per_step: Annotated[int, Option(help="Over all processes.")] = 4,
+    learning_rate: LearningRate = None,
+    mirror: Mirror = None,
+    precision: Precision = "auto",
+    seed: Seed = 0,
+    save_every: SaveEvery = None,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
+    device: Device = "auto",
+) -> None:
+    """Meta-train a hypernetwork on a backbone."""
+    settings = given(
+        preset=preset,
+        method=method,
+        head=head,
+        image_size=image_size,
+        steps=steps,
+        n_way=ways,
+        n_shot=shots,
+        finetune=finetune or None,
+        mix_space=mix_space,
+        images_per_class=images_per_class,
+        episodes_per_step=episodes_per_step,
+        learning_rate=learning_rate,
+        mirror=mirror,
+        precision=precision,
+        seed=seed,
+        save_every=save_every,
+        device=device,
+    )
+    _announce(
+        hm.train(data, backbone, out, resume=resume, overwrite=overwrite, progress=True, **settings), out
+    )
+
+
+def _announce(model: "hm.HyperMix", out: Path) -> None:
+    best = model.history["validation"]["best"]
+    if os.environ.get("RANK", "0") == "0":
+        print(
+            f"Saved {out}: step {best['step']:,}, with accuracy {best['accuracy']:.2f} "
+            f"and AUROC {best['auroc']:.2f} on the validation classes"
+        )

@@ -1,0 +1,1 @@
+"""Pretraining and meta-training: one loop, and the objectives that it runs."""

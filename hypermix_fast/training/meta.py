@@ -1,0 +1,193 @@
+"""The episodic objective: Eq. 6, with ParamMix, OOE-Mix, OE and OEC as its options."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Generator, Tensor
+from torch.optim import SGD, AdamW, Optimizer
+
+from hypermix_fast.arrays import Floats
+from hypermix_fast.data import ImageSet
+from hypermix_fast.data.episodes import EpisodeSampler
+from hypermix_fast.devices import use_bf16
+from hypermix_fast.evaluation.engine import embed_images
+from hypermix_fast.evaluation.torch_engine import TorchEngine
+from hypermix_fast.models.backbone import Backbone
+from hypermix_fast.models.heads import CosineHead
+from hypermix_fast.models.hypermix import HyperMix
+from hypermix_fast.ops import class_logits, episode_mixup, softmax_max
+from hypermix_fast.ops.augment_images import draw_augmentation
+from hypermix_fast.ops.mixing import MixPlan, plan_identity, plan_ooe_mix, plan_param_mix, with_outliers
+from hypermix_fast.training.objective import Batch, ImageFeed, Objective, crop_padding
+from hypermix_fast.training.settings import TrainSettings
+from hypermix_fast.training.validation import Validation
+
+_JITTER = 0.4
+# AdamW moves every weight by about its rate, which a pretrained backbone and a lone scalar take differently.
+_BACKBONE_RATE, _SCALAR_RATE = 0.05, 15.0
+
+
+class BaseData:
+    """The training and validation images of a backbone. Runs that leave it frozen can share them."""
+
+    def __init__(self, backbone: Backbone, train: ImageSet, val: ImageSet, progress: bool = False) -> None:
+        self.backbone, self.train, self.val, self.progress = backbone, train, val, progress
+
+    @cached_property
+    def pixels(self) -> np.ndarray:
+        return self.train.load_all(self.backbone.image_size, self.progress)
+
+    @cached_property
+    def train_features(self) -> Floats:
+        return self.embed(self.train)
+
+    @cached_property
+    def val_features(self) -> Floats:
+        return self.embed(self.val)
+
+    def embed(self, images: ImageSet) -> Floats:
+        engine = TorchEngine(CosineHead(self.backbone.widths), self.backbone, self.backbone.mean.device)
+        return embed_images(engine, images, progress=self.progress)
+
+
+class MetaObjective(Objective):
+    """An episode's pool is its support set, its queries, then images from outside the episode.
+
+    One `episode_mixup` turns the pool into all that the step needs, in that same order.
+    """
+
+    validations = 8
+    labels: Tensor
+
+    def __init__(self, model: HyperMix, data: BaseData, settings: TrainSettings) -> None:
+        super().__init__()
+        self.head, self.settings, self.parts = model.head, settings, settings.parts
+        self.device = device = model.backbone.mean.device
+        # BatchNorm stays in eval mode, or a query's answer would depend on the others in its batch.
+        model.eval().backbone.requires_grad_(settings.finetune)
+        self.backbone = model.backbone if settings.finetune else None
+        self._model = (model,)  # Not a submodule: a frozen backbone stays out of checkpoints.
+        self.data, self.batch_size = data, settings.episodes_per_step
+        self.steps = settings.steps if any(True for _ in self.parameters()) else 0
+        self.capturable = settings.mix_space == "feature" or model.backbone.has_stages
+
+        ways, unknown = settings.n_way, self.head.has_unknown_logit
+        self.n_support, self.n_queries = ways * settings.n_shot, ways * settings.n_query
+        self.exposes = unknown or bool(self.parts & {"oe", "oec"})
+        self.n_outliers = self.n_queries if self.exposes or "ooemix" in self.parts else 0
+        self.sampler = EpisodeSampler(
+            data.train.labels,
+            n_way=ways,
+            n_shot=settings.n_shot,
+            n_query=settings.n_query,
+            n_unknown=self.n_outliers,
+            class_names=data.train.classes,
+        )
+        self.validation = Validation(data.val, ways, settings.n_shot)
+        labels = torch.cat(
+            [torch.eye(ways).repeat_interleave(k, 0) for k in (settings.n_shot, settings.n_query)]
+        )
+        self.register_buffer(
+            "labels", with_outliers(labels, self.n_outliers, unknown).to(device), persistent=False
+        )
+
+    @cached_property
+    def feed(self) -> ImageFeed:
+        total = self.steps * self.batch_size * len(self.labels)
+        bf16 = use_bf16(self.settings.precision, self.device)
+        return ImageFeed(self.data.pixels, self._model[0].backbone, bf16=bf16, total_images=total)
+
+    @cached_property
+    def features(self) -> Tensor:
+        return torch.from_numpy(self.data.train_features).to(self.device)
+
+    def draw(self, step: int, rng: np.random.Generator, generator: Generator) -> Batch:
+        count, settings = self.batch_size, self.settings
+        episodes = self.sampler.sample(count, rng)
+        pool = torch.from_numpy(np.concatenate([episodes.support.reshape(count, -1), episodes.queries], 1))
+        batch = {"rows": pool}
+        if settings.mix_space == "input":
+            padding = crop_padding(self.data.backbone.image_size)
+            params = draw_augmentation(pool.numel(), padding, _JITTER, generator).view(*pool.shape, -1)
+            batch = {"rows": self.feed.rows(pool), "params": params}
+        if self.parts & {"parammix", "ooemix"}:
+            batch |= self._plan(generator)._asdict()
+        return batch
+
+    def _plan(self, generator: Generator) -> MixPlan:
+        count, support, queries, settings = self.batch_size, self.n_support, self.n_queries, self.settings
+        plans = [
+            plan_param_mix(count, support, settings.param_mix, generator)
+            if "parammix" in self.parts
+            else plan_identity(count, support),
+            plan_ooe_mix(count, queries, self.n_outliers, settings.ooe_mix, generator)
+            if "ooemix" in self.parts
+            else plan_identity(count, queries),
+            plan_identity(count, self.n_outliers if self.exposes else 0),
+        ]
+        starts = 0, support, support + queries
+        moved = [
+            (first + start, second + start, lam)
+            for (first, second, lam), start in zip(plans, starts, strict=True)
+        ]
+        return MixPlan(*(torch.cat(pieces, 1) for pieces in zip(*moved, strict=True)))
+
+    def forward(self, batch: Batch, phase: int) -> Tensor:
+        count, backend = len(batch["rows"]), self.settings.backend
+        if "params" in batch:
+            x = (
+                self.feed.augment(batch["rows"], batch["params"])
+                .permute(0, 2, 3, 1)
+                .unflatten(0, (count, -1))
+            )
+        else:
+            x = torch.nn.functional.embedding(batch["rows"], self.features)
+        y = self.labels.expand(count, -1, -1)
+        if "lam" in batch:
+            x, y = episode_mixup(x, y, batch["first"], batch["second"], batch["lam"], backend=backend)
+        if "params" in batch:
+            x = self.feed.features(x.flatten(0, 1).permute(0, 3, 1, 2)).unflatten(0, (count, -1))
+
+        support = self.n_support * (2 if "parammix" in self.parts else 1)
+        weights = self.head.weights(
+            self.head.codes(x[:, :support]), y[:, :support, : self.settings.n_way], backend
+        )
+        return self.loss(class_logits(self.head.queries(x[:, support:]), weights), y[:, support:])
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """logits [E, Q, N] and soft targets, for the queries, then their mixes, then the exposed outliers."""
+        unknown = self.head.has_unknown_logit
+        scored = torch.nn.functional.pad(logits, (0, 1)) if unknown else logits
+        losses = -(targets * scored.log_softmax(-1)).sum(-1)
+        inside = logits.shape[1] - (self.n_outliers if self.exposes else 0)
+        loss = losses[:, :inside].mean()
+        if unknown or "oe" in self.parts:
+            loss = loss + self.settings.outlier_weight * losses[:, inside:].mean()
+        if "oec" in self.parts:
+            # Eq. 18, where sigmoid(log p) = p / (1 + p).
+            top = softmax_max(logits, backend=self.settings.backend)[0]
+            loss = (
+                loss + top[:, : self.n_queries].reciprocal().log1p().mean() + top[:, inside:].log1p().mean()
+            )
+        return loss
+
+    def optimizers(self) -> list[Optimizer]:
+        rate = self.settings.learning_rate
+        if self.settings.optimizer == "sgd":
+            return [SGD(self.parameters(), rate, momentum=0.9, fused=True)]
+        groups = [
+            {"params": [p for p in self.head.parameters() if p.ndim]},
+            {"params": [p for p in self.head.parameters() if not p.ndim], "lr": rate * _SCALAR_RATE},
+            {
+                "params": list(self.backbone.parameters() if self.backbone else []),
+                "lr": rate * _BACKBONE_RATE,
+            },
+        ]
+        return [AdamW(groups, rate, weight_decay=0, fused=True, capturable=self.device.type == "cuda")]
+
+    def rate(self, step: int) -> float:
+        return 1.0 if self.settings.optimizer == "sgd" else 1 - step / self.steps
+
+    def validate(self) -> dict[str, float]:
+        return self.validation(self._model[0], None if self.settings.finetune else self.data.val_features)

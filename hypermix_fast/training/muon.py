@@ -1,0 +1,52 @@
+"""Muon (Jordan et al., 2024) for convolutions: momentum steps made nearly orthogonal."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+_QUINTIC = 3.4445, -4.7750, 2.0315
+
+
+class Muon(Optimizer):
+    """Rescales each weight to a norm of sqrt(output channels) before its step, in place of weight decay.
+
+    That is harmless only for layers that a normalisation follows.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor], lr: float, momentum: float = 0.7) -> None:
+        super().__init__(parameters, {"lr": lr, "momentum": momentum})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                state = self.state[weight]
+                if not state:
+                    state["velocity"] = torch.zeros_like(weight)
+                velocity = state["velocity"].mul_(group["momentum"]).add_(weight.grad)
+                # Channels last, which is how the weights lie in memory.
+                update = weight.grad.add(velocity, alpha=group["momentum"]).permute(0, 2, 3, 1)
+                update = orthogonalize(update.flatten(1)).view(update.shape).permute(0, 3, 1, 2)
+                weight.mul_(len(weight) ** 0.5 / weight.norm()).sub_(update.mul_(group["lr"]))
+
+
+def orthogonalize(matrix: Tensor, steps: int = 3) -> Tensor:
+    """Newton-Schulz steps, which push the singular values toward 1.
+
+    They run on the small Gram matrix, so the wide one is multiplied twice in all, not twice a step.
+    """
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalize(matrix.T, steps).T.contiguous()
+    matrix = matrix / (matrix.norm() + 1e-7)
+    gram, factors = matrix @ matrix.T, []
+    for step in range(steps):
+        factor = torch.addmm(gram, gram, gram, beta=_QUINTIC[1], alpha=_QUINTIC[2])
+        factor.diagonal().add_(_QUINTIC[0])
+        factors.append(factor)
+        if step < steps - 1:
+            gram = factor @ gram @ factor
+    product: Tensor = torch.linalg.multi_dot([*reversed(factors), matrix])
+    return product

@@ -1,0 +1,91 @@
+"""What the training loop runs."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Generator, Tensor, nn
+from torch.optim import Optimizer
+
+from hypermix_fast.models.backbone import Backbone
+from hypermix_fast.ops.augment_images import augment_images
+
+Batch = dict[str, Tensor]
+
+# torch.compile takes about a minute, which only long runs win back.
+_COMPILE_FROM_IMAGES = 5_000_000
+
+
+class Objective(nn.Module):
+    """A loss over random batches. Its `state_dict` is what a checkpoint holds.
+
+    All chance is in `draw`, on the host. So a step depends on the seed and its number alone, processes can
+    split one batch, and `forward` can be replayed as a CUDA graph.
+    """
+
+    steps: int
+    batch_size: int  # the length of every tensor in a batch
+    validations: int
+    capturable = True  # False if `forward` runs a caller's module, which may wait for the host
+
+    def draw(self, step: int, rng: np.random.Generator, generator: Generator) -> Batch:
+        raise NotImplementedError
+
+    def forward(self, batch: Batch, phase: int) -> Tensor:
+        """The mean loss. Within a phase no shape changes, and nothing waits for the device."""
+        raise NotImplementedError
+
+    def phase(self, step: int) -> int:
+        return 0
+
+    def optimizers(self) -> list[Optimizer]:
+        raise NotImplementedError
+
+    def rate(self, step: int) -> float:
+        """The factor on every learning rate."""
+        raise NotImplementedError
+
+    def validate(self) -> dict[str, float]:
+        """Accuracy and AUROC on the validation classes, in percent."""
+        raise NotImplementedError
+
+
+class ImageFeed:
+    """uint8 images, held on the device if they fit, and the backbone that they feed."""
+
+    def __init__(
+        self, pixels: Any, backbone: Backbone, *, bf16: bool, reflect: bool = False, total_images: float = 0
+    ) -> None:
+        self.backbone, self.bf16, self.reflect = backbone, bf16, reflect
+        self.device = device = backbone.mean.device
+        self.resident = device.type != "cuda" or pixels.nbytes < torch.cuda.mem_get_info(device)[0] / 2
+        self.pixels = torch.from_numpy(pixels).to(device if self.resident else "cpu")
+        compiled = device.type == "cuda" and total_images >= _COMPILE_FROM_IMAGES
+        self._features = torch.compile(backbone.features, dynamic=False) if compiled else backbone.features
+
+    def rows(self, index: Tensor) -> Tensor:
+        """What a batch carries for these images: their indices, or their pixels if those stay on the host."""
+        return index if self.resident else self.pixels[index]
+
+    def augment(self, rows: Tensor, params: Tensor) -> Tensor:
+        """`rows(index [...])` and params [..., 7] -> normalised images [B, 3, H, W]."""
+        if self.resident:
+            images, index = self.pixels, rows.flatten()
+        else:
+            images = rows.flatten(0, -4)
+            index = torch.arange(len(images), device=self.device)
+        mean, std = self.backbone.mean, self.backbone.std
+        dtype = torch.bfloat16 if self.bf16 else torch.float32
+        return augment_images(
+            images, index, params.flatten(0, -2), mean, std, reflect=self.reflect, dtype=dtype
+        )
+
+    def features(self, x: Tensor) -> Tensor:
+        # A CUDA graph must redo the casts of the weights at each replay, so they may not be cached.
+        with torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
+            return self._features(x).float()
+
+
+def crop_padding(image_size: int) -> int:
+    """The field's padding: 4 at 32 px and 8 at 84 px, and in line with those elsewhere."""
+    return round(4 + (image_size - 32) / 13)

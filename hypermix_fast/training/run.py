@@ -1,0 +1,153 @@
+"""A run's output folder: its checkpoint, its metrics, and at last its model."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hypermix_fast.config import CHECKPOINT, CONFIG, WEIGHTS, header, read_config
+from hypermix_fast.data import ImageSet
+from hypermix_fast.errors import InputError, check_range
+from hypermix_fast.files import StrPath, atomic, check_output
+from hypermix_fast.models.backbone import Backbone
+from hypermix_fast.models.hypermix import HyperMix
+from hypermix_fast.models.saving import load_state, read_tensors, write_tensors
+from hypermix_fast.training.processes import World
+
+METRICS_FILE = "metrics.jsonl"
+Record = dict[str, Any]
+Callback = Callable[[Record], object]
+
+
+class Run:
+    """Checks `out` before any work. With `out=None` nothing is written.
+
+    `identity` is everything that decides the result; a run resumes only if all of it is the same.
+    """
+
+    def __init__(
+        self,
+        world: World,
+        identity: dict[str, Any],
+        out: StrPath | None = None,
+        *,
+        resume: bool = False,
+        overwrite: bool = False,
+        save_every: int | None = None,
+        callback: Callback | None = None,
+        progress: bool = False,
+    ) -> None:
+        if save_every is not None:
+            check_range("save_every", save_every, 1)
+        if resume and out is None:
+            raise InputError("resume needs the folder of the run, as out")
+        self.world, self.save_every, self.callback = world, save_every, callback
+        self.identity = json.loads(json.dumps(identity))
+        self.progress = progress and world.leads
+        self.folder = None if out is None else Path(out)
+        self.writes = out is not None and world.leads
+        self.records: list[Record] = []
+        self.checkpoint: tuple[dict[str, Tensor], dict[str, Any]] | None = None
+        self.finished = False
+        if self.folder:
+            self._inspect(self.folder, resume, overwrite)
+        world.wait()
+
+    def _inspect(self, folder: Path, resume: bool, overwrite: bool) -> None:
+        ours = {METRICS_FILE, CHECKPOINT, WEIGHTS, CONFIG}
+        if resume and (folder / CHECKPOINT).exists():
+            self.checkpoint = read_tensors(folder / CHECKPOINT, "checkpoint")
+            self._check_same(self.checkpoint[1]["identity"])
+            self.records = self.checkpoint[1]["records"]
+            overwrite = True  # The run was allowed here when it began.
+        elif resume and (folder / CONFIG).exists():
+            before = read_config(folder, "model")["history"].get("settings", {})
+            if not overwrite:
+                self._check_same(before)
+            self.finished = before == self.identity
+        elif (folder / CHECKPOINT).exists() and not overwrite:
+            raise InputError(
+                f"{folder} holds an unfinished run: pass --resume to continue it, or --overwrite"
+            )
+        if not self.finished:
+            # Without its metrics file beside it, a lone model.safetensors is somebody else's.
+            killed = resume and (folder / METRICS_FILE).exists()
+            check_output(folder, overwrite=overwrite, allowed=ours if killed else ())
+
+    def _check_same(self, before: dict[str, Any]) -> None:
+        changes = [
+            f"{key} was {before.get(key)!r} and is now {value!r}"
+            for key, value in self.identity.items()
+            if before.get(key) != value
+        ]
+        if changes:
+            raise InputError(f"cannot resume {self.folder}: {'; '.join(changes)}")
+
+    @contextmanager
+    def logging(self) -> Iterator[None]:
+        """Keep the metrics file up to date. A run that fails before its first checkpoint leaves nothing."""
+        if not (self.folder and self.writes):
+            yield
+            return
+        path, created = self.folder / METRICS_FILE, not self.folder.exists()
+        earlier = path.read_bytes() if path.exists() else None
+        with atomic(path) as scratch:
+            scratch.write_text("".join(json.dumps(record) + "\n" for record in self.records))
+        try:
+            yield
+        except BaseException:
+            with suppress(OSError):
+                if not (self.folder / CHECKPOINT).exists():
+                    path.unlink() if earlier is None else path.write_bytes(earlier)
+                    if created:
+                        self.folder.rmdir()
+            raise
+
+    def log(self, record: Record) -> None:
+        self.records.append(record)
+        if self.folder and self.writes:
+            with (self.folder / METRICS_FILE).open("a") as file:
+                print(json.dumps(record), file=file)
+        if self.callback and self.world.leads:
+            self.callback(dict(record))
+
+    def save(self, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
+        if self.folder and self.writes:
+            config = header("checkpoint") | {"identity": self.identity, "records": self.records, **state}
+            with atomic(self.folder / CHECKPOINT) as scratch:
+                write_tensors(scratch, tensors, config)
+
+    def finish(self, model: HyperMix, validation: dict[str, Any], train: ImageSet, val: ImageSet) -> HyperMix:
+        classes = {"training_classes": train.classes, "validation_classes": val.classes}
+        model.history |= {"settings": self.identity, "validation": validation, **classes}
+        if self.folder and self.writes:
+            model.save(self.folder, overwrite=True)
+            (self.folder / CHECKPOINT).unlink(missing_ok=True)
+        self.world.wait()
+        return model.requires_grad_(True).eval()
+
+    def result(self, model: HyperMix) -> HyperMix:
+        """Fill `model` from a run that had finished already."""
+        assert self.folder
+        tensors, config = read_tensors(self.folder / WEIGHTS, "model")
+        load_state(model, tensors, self.folder / WEIGHTS)
+        model.history = config["history"]
+        return model.eval()
+
+
+def describe_inputs(backbone: Backbone, train: ImageSet, val: ImageSet) -> dict[str, Any]:
+    """The part of a run's identity that is not a setting."""
+    digest = hashlib.sha256()
+    for tensor in backbone.state_dict().values():
+        digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
+    return {
+        "image_size": backbone.image_size,
+        "backbone": digest.hexdigest()[:16],
+        "training_data": train.fingerprint(),
+        "validation_data": val.fingerprint(),
+    }
