@@ -1,0 +1,80 @@
+"""Comparing an export with the torch model that it came from."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hypermix_fast.arrays import Floats
+from hypermix_fast.data.arrays import Pixels
+from hypermix_fast.errors import HyperMixError
+from hypermix_fast.evaluation.torch_engine import TorchEngine
+from hypermix_fast.export import folder as files
+from hypermix_fast.export.scorer import EpisodeScorer
+
+FEATURE_LIMITS = {"fp32": 1e-3, "fp16": 3e-2, "int8": 0.5}
+DRIFT_LIMIT = 0.4
+HEAD_LIMIT = 1e-3
+# Episodes, support images, ways and queries. None is a size that was traced.
+_EPISODES = ((1, 1, 1, 1), (3, 10, 4, 5))
+
+
+class ExportError(HyperMixError):
+    """The exported model does not give the answers of the torch model."""
+
+
+class Errors(NamedTuple):
+    features: float  # The worst image's distance from its torch features, over their length.
+    drift: float | None  # int8 only: how far the query vectors moved, over their spread between images.
+    head: float  # The worst error in a logit or a score, over the largest logit.
+
+
+def check_export(scorer: EpisodeScorer, reference: TorchEngine, images: Pixels, expected: Floats) -> Errors:
+    """`expected` are the features [n, D] of `images` in torch."""
+    precision = scorer.precision
+    results = [scorer.embed(images[:1]), scorer.embed(images)]
+    if files.WINOGRAD in scorer.config["files"]:
+        results += scorer.graph(files.WINOGRAD).run({"images": images}, ["features"])
+    lengths = np.linalg.norm(expected, axis=1).clip(1e-12)
+    distances = [np.linalg.norm(got - expected[: len(got)], axis=1) / lengths[: len(got)] for got in results]
+    error = float(np.concatenate(distances).max())
+    advice = "" if precision == "fp32" else ": export it in " + ("fp16" if precision == "int8" else "fp32")
+    _within(
+        error, FEATURE_LIMITS[precision], f"the {precision} features are off by", "of their length" + advice
+    )
+    drift = None
+    if precision == "int8":
+        # Features share a large common part, beside which a ruinous error can look small.
+        exact, rough = (reference.encode(features)[1].numpy() for features in (expected, results[1]))
+        drift = float(np.linalg.norm(rough - exact) / max(np.linalg.norm(exact - exact.mean(0)), 1e-12))
+        _within(drift, DRIFT_LIMIT, "int8 moves an image by", "of the spread between images" + advice)
+    head = _head_error(scorer, reference, expected)
+    _within(head, HEAD_LIMIT, "the head's outputs are off by", "of the largest logit")
+    return Errors(error, drift, head)
+
+
+def _head_error(scorer: EpisodeScorer, reference: TorchEngine, features: Floats) -> float:
+    random = np.random.default_rng(0)
+    ours, theirs, errors = scorer.encode(features), reference.encode(features), []
+    for episodes, shots, ways, asked in _EPISODES:
+        support, queries = (
+            random.integers(len(features), size=(episodes, count)) for count in (shots, asked)
+        )
+        labels = random.dirichlet(np.full(ways, 0.3), (episodes, shots)).astype(np.float32)
+        labels[1:, :, 0] = 0  # A class that is only padding.
+        logits, _ = reference.score_episodes(theirs, support, queries, "logits", labels)
+        scale = np.abs(logits[np.isfinite(logits)]).max(initial=1)
+        for output in ("logits", *files.SCORE_OUTPUTS):
+            got, best = scorer.score_episodes(ours, support, queries, output, labels)
+            wanted, _ = reference.score_episodes(theirs, support, queries, output, labels)
+            errors.append(np.abs(got[got != wanted] - wanted[got != wanted]) / scale)
+        errors.append(
+            (logits.max(-1) - np.take_along_axis(logits, best[..., None], -1)[..., 0]).ravel() / scale
+        )
+    return float(np.concatenate(errors).max())
+
+
+def _within(error: float, limit: float, before: str, after: str) -> None:
+    if not error <= limit:
+        raise ExportError(
+            f"nothing was written, because {before} {error:.2%} (the limit is {limit:.1%}) {after}"
+        )

@@ -1,0 +1,114 @@
+"""Rewriting an ONNX graph, node by node."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import ModelProto, NodeProto, helper, numpy_helper
+
+
+class Editor:
+    """Reads `model`, and builds its successor from the nodes given to `keep` and `add`."""
+
+    def __init__(self, model: ModelProto, prefix: str) -> None:
+        self.model, self.prefix = model, prefix
+        graph = model.graph
+        self.constants = {tensor.name: tensor for tensor in graph.initializer}
+        self.shapes = {
+            value.name: [axis.dim_value for axis in value.type.tensor_type.shape.dim]
+            for value in (*graph.input, *graph.value_info, *graph.output)
+        }
+        self.producers = {name: node for node in graph.node for name in node.output}
+        self.readers: dict[str, list[NodeProto]] = defaultdict(list)
+        for node in graph.node:
+            for name in node.input:
+                self.readers[name].append(node)
+        self.nodes: list[NodeProto] = []
+        self._made: dict[object, str] = {}
+
+    def array(self, name: str) -> NDArray[Any]:
+        return numpy_helper.to_array(self.constants[name])
+
+    def has_fixed_weights(self, node: NodeProto) -> bool:
+        """Whether every input but the first is a constant."""
+        return all(name in self.constants for name in node.input[1:] if name)
+
+    def bias(self, conv: NodeProto) -> NDArray[Any]:
+        name = conv.input[2] if len(conv.input) > 2 else ""
+        return self.array(name) if name else np.zeros(self.constants[conv.input[1]].dims[0], np.float32)
+
+    def constant(self, value: Any) -> str:
+        """Equal constants are stored once, so a network that is run twice keeps one set of weights."""
+        tensor = numpy_helper.from_array(np.asarray(value))
+        key = (tensor.data_type, *tensor.dims, tensor.raw_data)
+        if key not in self._made:
+            tensor.name = self._made[key] = f"{self.prefix}_constant_{len(self._made)}"
+            self.constants[tensor.name] = tensor
+        return self._made[key]
+
+    def add(self, op: str, *inputs: Any, output: str = "", **attributes: Any) -> str:
+        """Append a node, and name its result. An input is a value's name, or an array."""
+        names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
+        name = f"{self.prefix}_{op}_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op, names, [output or name], name, **attributes))
+        return output or name
+
+    def keep(self, node: NodeProto) -> None:
+        self.nodes.append(node)
+
+    def finish(self) -> ModelProto:
+        """The new model, without the nodes and constants that no output needs."""
+        old = self.model.graph
+        needed, nodes = {value.name for value in old.output}, []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.output):
+                needed.update(reads(node))
+                nodes.append(node)
+        constants = [tensor for name, tensor in self.constants.items() if name in needed]
+        known = [value for value in old.value_info if value.name in needed]
+        graph = helper.make_graph(nodes[::-1], old.name, old.input, old.output, constants, value_info=known)
+        return helper.make_model(
+            graph, opset_imports=self.model.opset_import, ir_version=self.model.ir_version
+        )
+
+
+def reads(node: NodeProto) -> Iterable[str]:
+    """A node's inputs, and those of the nodes in its branches."""
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from reads(inner)
+
+
+def attributes(node: NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def cut(model: ModelProto, name: str, inputs: dict[str, str], outputs: dict[str, str]) -> ModelProto:
+    """The part of a model between these values, which get the names that they map to."""
+    part = onnx.utils.Extractor(model).extract_model(list(inputs), list(outputs))
+    graph, names = part.graph, inputs | outputs
+    graph.name, part.producer_name = name, ""
+    inner = [value for value in graph.value_info if value.name not in names]
+    del graph.value_info[:]
+    graph.value_info.extend(inner)
+    for value in (*graph.input, *graph.output):
+        value.name = names[value.name]
+    for node in graph.node:
+        for ends in (node.input, node.output):
+            ends[:] = [names.get(end, end) for end in ends]
+    return part
+
+
+def name_axes(model: ModelProto, axes: dict[str, Sequence[str]]) -> None:
+    """Give the leading axes of inputs and outputs their names, in place of the tracer's symbols."""
+    for value in (*model.graph.input, *model.graph.output):
+        for axis, name in zip(value.type.tensor_type.shape.dim, axes[value.name], strict=False):
+            axis.dim_param = name
+    for value in model.graph.value_info:
+        for axis in value.type.tensor_type.shape.dim:
+            if axis.dim_param:
+                axis.Clear()

@@ -1,0 +1,135 @@
+"""Static int8 for a backbone's graph, as standard QuantizeLinear and DequantizeLinear pairs.
+
+ONNX Runtime fuses each pair with the node between into an integer kernel. Activations, sums and pools that
+follow a convolution get pairs too, so a CNN stays in integers from its first layer to its spatial mean.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import ModelProto, NodeProto, ValueInfoProto
+
+from hypermix_fast.data.arrays import Pixels
+from hypermix_fast.errors import InputError
+from hypermix_fast.export.editing import Editor, attributes
+from hypermix_fast.export.runtime import Runtime
+
+# Without VNNI a CPU adds two products in 16 bits, and 2 * 255 * 64 is the most that cannot saturate.
+WEIGHT_LIMIT = 64
+_FOLLOWERS = ("Relu", "LeakyRelu", "Add", "MaxPool", "AveragePool")
+_BATCH = 8
+
+
+class _Seen(NamedTuple):
+    """What a tensor held during calibration."""
+
+    low: float
+    high: float
+    means: NDArray[Any]  # of each channel
+
+
+def to_int8(model: ModelProto, images: Pixels, advance: Callable[[int], None]) -> ModelProto:
+    """Choose each tensor's range on these images [n, H, W, 3]."""
+    editor = Editor(model, "int8")
+    chosen, tensors = _choose(editor)
+    if not chosen:
+        raise InputError("this backbone has no convolution or linear layer to run in int8")
+    seen = _calibrate(model, tensors, images, advance)
+    grids = {name: _grid(seen[name]) for name in tensors}
+    integers: dict[str, str] = {}
+
+    def quantized(name: str) -> str:
+        if name not in integers:
+            integers[name] = editor.add("QuantizeLinear", name, *grids[name])
+        return editor.add("DequantizeLinear", integers[name], *grids[name])
+
+    for node in model.graph.node:
+        result = node.output[0]
+        if result not in chosen:
+            editor.keep(node)
+            continue
+        inputs = [quantized(name) if name in grids else name for name in node.input]
+        if node.op_type in ("Conv", "MatMul"):
+            inputs[1:] = _weights(editor, node, grids[node.input[0]][0], seen[node.input[0]].means)
+        if node.op_type == "MaxPool":  # It is fused only if it keeps its input's grid.
+            grids[result] = grids[node.input[0]]
+        if node.op_type == "MatMul" or result not in grids:
+            editor.add(node.op_type, *inputs, output=result, **attributes(node))
+            continue
+        exact = editor.add(node.op_type, *inputs, **attributes(node))
+        integers[result] = editor.add("QuantizeLinear", exact, *grids[result])
+        editor.add("DequantizeLinear", integers[result], *grids[result], output=result)
+    return editor.finish()
+
+
+def _choose(editor: Editor) -> tuple[set[str], list[str]]:
+    """The results of the nodes that will run in integers, and the tensors that need a grid."""
+    chosen: set[str] = set()
+    held: set[str] = set()
+    tensors: dict[str, None] = {}
+    for node in editor.model.graph.node:
+        result = node.output[0]
+        layer = node.op_type in ("Conv", "MatMul") and editor.has_fixed_weights(node)
+        if layer and len(editor.constants[node.input[1]].dims) == (4 if node.op_type == "Conv" else 2):
+            tensors[node.input[0]] = None
+        elif node.op_type not in _FOLLOWERS or not held.issuperset(node.input) or len(node.output) > 1:
+            continue
+        chosen.add(result)
+        if node.op_type != "MatMul":  # A linear layer's sums go on as floats, to a norm or a GELU.
+            held.add(result)
+            # A ReLU is free: it is the grid of its result, which starts at zero.
+            if [reader.op_type for reader in editor.readers[result]] != ["Relu"] or "Pool" in node.op_type:
+                tensors[result] = None
+    return chosen, list(tensors)
+
+
+def _calibrate(
+    model: ModelProto, tensors: list[str], images: Pixels, advance: Callable[[int], None]
+) -> dict[str, _Seen]:
+    watched = ModelProto()
+    watched.CopyFrom(model)
+    watched.graph.output.extend(ValueInfoProto(name=name) for name in tensors if name != "features")
+    graph = Runtime("cpu").open(watched.SerializeToString())
+    records: dict[str, list[_Seen]] = {name: [] for name in tensors}
+    for batch in np.array_split(images, max(1, len(images) // _BATCH)):
+        for name, values in zip(tensors, graph.run({"images": batch}, tensors), strict=True):
+            means = values.mean((0, 2, 3)) if values.ndim == 4 else np.zeros(0)
+            records[name].append(_Seen(values.min(), values.max(), means))
+        advance(len(batch))
+    # The mean of the batches' extremes, unlike the extreme of all, spends no steps on one odd image.
+    return {
+        name: _Seen(*(np.mean(part, 0) for part in zip(*seen, strict=True))) for name, seen in records.items()
+    }
+
+
+def _grid(seen: _Seen) -> tuple[np.float32, np.uint8]:
+    """The step and the zero point of 256 values that cover a tensor's range and hold 0."""
+    low, high = min(seen.low, 0), max(seen.high, 0)
+    step = max((high - low) / 255, 1e-12)
+    return np.float32(step), np.uint8(round(-low / step))
+
+
+def _weights(editor: Editor, node: NodeProto, input_step: np.float32, input_means: NDArray[Any]) -> list[str]:
+    """A layer's weights, with a step for each output channel, and a convolution's bias."""
+    conv = node.op_type == "Conv"
+    weight = editor.array(node.input[1])
+    steps = np.abs(weight).max((1, 2, 3) if conv else 0, keepdims=True) / WEIGHT_LIMIT
+    if conv:  # A filter that has all but died must still leave its bias room in 32 bits.
+        steps = np.maximum(steps, np.abs(editor.bias(node)).reshape(steps.shape) / input_step / 2**30)
+    steps = np.maximum(steps, 1e-20).astype(np.float32)
+    rounded = np.rint(weight / steps)
+    zeros = np.zeros(steps.size, np.int8)
+    results = [
+        editor.add("DequantizeLinear", rounded.astype(np.int8), steps.ravel(), zeros, axis=int(not conv))
+    ]
+    if conv:
+        # The bias takes up the mean error that rounding the weights makes (Nagel et al., 2019).
+        groups = attributes(node).get("group", 1)
+        errors = (weight - rounded * steps).sum((2, 3)).reshape(groups, len(weight) // groups, -1)
+        bias = editor.bias(node) + (errors @ input_means.reshape(groups, -1, 1)).ravel()
+        bias_steps = input_step * steps.ravel()
+        whole = np.rint(bias / bias_steps).astype(np.int32)
+        results.append(editor.add("DequantizeLinear", whole, bias_steps, zeros.astype(np.int32), axis=0))
+    return results

@@ -1,0 +1,118 @@
+"""From the torch formulas to ONNX graphs.
+
+The exporter takes about a second before it looks at a module, so all graphs are traced as one and then cut apart.
+"""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import onnx_ir
+import torch
+from onnx import ModelProto
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from torch import Tensor, nn
+from torch.nn.functional import embedding
+
+from hypermix_fast.errors import InputError
+from hypermix_fast.export import folder as files
+from hypermix_fast.export.editing import cut, name_axes
+from hypermix_fast.models.hypermix import HyperMix
+from hypermix_fast.ops.logits import LOGIT_SCORES, class_logits, score_logits
+
+OPSET = 18  # From opset 22, MaxPool has no CUDA kernel.
+
+_RESULTS = ("logits", "prediction", *LOGIT_SCORES)
+# A prefix tells an input from the output of an earlier graph that has the same name.
+_GRAPHS = {
+    files.BACKBONE: (["images"], ["features"]),
+    files.HYPERNETWORK: (["in.features"], ["codes", "vectors"]),
+    files.HEAD: (["in.codes", "in.vectors", "support", "labels", "queries"], ["weights", *_RESULTS]),
+    files.QUERIES: (["weights", "in.vectors", "queries"], list(_RESULTS)),
+}
+_AXES = {"images": "B", "features": "B", "codes": "B", "vectors": "B", "support": "ES", "labels": "ESN"}
+_AXES |= {"weights": "EN", "logits": "EQN"} | dict.fromkeys(("queries", "prediction", *LOGIT_SCORES), "EQ")
+
+
+class _Parts(nn.Module):
+    def __init__(self, model: HyperMix) -> None:
+        super().__init__()
+        self.backbone, self.head = model.backbone, model.head
+
+    def forward(
+        self,
+        images: Tensor,
+        features: Tensor,
+        codes: Tensor,
+        vectors: Tensor,
+        support: Tensor,
+        labels: Tensor,
+        queries: Tensor,
+    ) -> tuple[Tensor, ...]:
+        weights = self.head.weights(embedding(support, codes), labels, "torch")
+        logits = class_logits(embedding(queries, vectors), weights)
+        scores = [score_logits(logits, name) for name in LOGIT_SCORES]
+        results = weights, logits, scores[0][1], *(score for score, _ in scores)
+        return self.backbone(images), *self.head(features), *results
+
+
+def trace_model(model: HyperMix) -> dict[str, ModelProto]:
+    """The fp32 graphs of a model that is on the CPU in eval mode, by file name."""
+    size, features = model.backbone.image_size, torch.ones(3, model.head.dim)
+    with torch.no_grad():
+        codes, vectors = model.head(features)
+    # Every varying size is different and above 1, or the tracer would tie them together or fix them.
+    examples = {
+        "images": (torch.zeros(2, size, size, 3, dtype=torch.uint8), 1),
+        "in.features": (features, 1),
+        "in.codes": (torch.ones(4, codes.shape[1]), 1),
+        "in.vectors": (torch.ones(5, vectors.shape[1]), 1),
+        "support": (torch.zeros(6, 7, dtype=torch.int64), 2),
+        "labels": (torch.ones(6, 7, 8), 3),
+        "queries": (torch.zeros(6, 9, dtype=torch.int64), 2),
+    }
+    whole = trace(_Parts(model), examples, ["features", "codes", "vectors", "weights", *_RESULTS])
+    graphs = {}
+    for file, (inputs, outputs) in _GRAPHS.items():
+        ends = [{name: name.removeprefix("in.") for name in names} for names in (inputs, outputs)]
+        graphs[file] = cut(whole, file.removesuffix(".onnx"), *ends)
+        tables = {} if file == files.HYPERNETWORK else {"codes": ["code_rows"], "vectors": ["vector_rows"]}
+        name_axes(graphs[file], {**_AXES, **tables})
+    return graphs
+
+
+def trace(module: nn.Module, examples: dict[str, tuple[Tensor, int]], outputs: Sequence[str]) -> ModelProto:
+    """`examples` maps each input's name to a tensor and the number of its leading axes that vary."""
+    tensors = tuple(tensor for tensor, _ in examples.values())
+    varying = [dict.fromkeys(range(count), torch.export.Dim.DYNAMIC) for _, count in examples.values()]
+    try:
+        with _quiet(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            traced = torch.export.export(module.eval(), tensors, dynamic_shapes=varying, strict=False)
+            program = torch.onnx.export(
+                traced, input_names=list(examples), output_names=outputs, opset_version=OPSET, verbose=False
+            )
+    except Exception as error:  # The tracer raises many kinds, and wraps the one that tells.
+        cause = str(error.__cause__ or error).strip().split("\n")[0]
+        raise InputError(f"torch cannot export this model to ONNX: {cause}") from error
+    assert program is not None
+    if program.model.opset_imports[""] != OPSET:
+        raise InputError(
+            f"this model needs ONNX opset {program.model.opset_imports['']}, and we write {OPSET}"
+        )
+    ClearMetadataAndDocStringPass()(program.model)  # They hold stack traces, with the paths of this machine.
+    for value in onnx_ir.convenience.create_value_mapping(program.model.graph).values():
+        value.metadata_props.clear()
+    return program.model_proto
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns of its own internals. What matters is checked against torch afterwards."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.ERROR))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
