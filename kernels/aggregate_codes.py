@@ -5,6 +5,8 @@ Forward reads S * C codes and writes N * C an episode. A program is one warp tha
 Each gradient is written by one program, without atomics.
 """
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import triton
 import triton.language as tl
 from torch import Tensor

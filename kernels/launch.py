@@ -1,5 +1,7 @@
 """What launchers share: how a tensor is described to a kernel, and the one place that starts kernels."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +16,27 @@ COMBINE_TILE = {"ROWS": 8, "TERMS": 8, "COLUMNS": 128, "num_warps": 1}
 PRODUCT_TILE = {"ROWS": 8, "WAYS": 8, "COLUMNS": 128, "num_warps": 1}
 
 
+class Axes(NamedTuple):
+    """Axes that a kernel walks with one flat index, innermost first."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def flat_axes(shape: Sequence[int], steps: Sequence[int]) -> Axes:
+    """Describe axes by their sizes and strides, merged where they can be: contiguous ones become one."""
+    sizes: list[int] = []
+    strides: list[int] = []
+    for size, stride in zip(shape[::-1], steps[::-1], strict=True):
+        if sizes and stride == sizes[-1] * strides[-1]:
+            sizes[-1] *= size
+        elif size > 1:
+            sizes.append(size)
+            strides.append(stride)
+    # The outermost size is never read. As a constant 1 it causes no recompile.
+    return Axes((*sizes[:-1], 1), tuple(strides) or (1,))
+
+
 class Batch(NamedTuple):
     """A tensor [E, rows, columns] with any strides. E is left out, so that it never causes a recompile."""
 
@@ -22,39 +45,18 @@ class Batch(NamedTuple):
     columns: int
     episode_stride: int
     row_stride: int
-    column_stride: int
+    column_axes: Axes
 
 
 def batch(tensor: Tensor) -> Batch:
-    """Describe [E, rows, columns], or [E, rows] as one column."""
-    if tensor.ndim == 2:
-        return Batch(tensor, tensor.shape[1], 1, tensor.stride(0), tensor.stride(1), 0)
-    return Batch(tensor, *tensor.shape[1:], *tensor.stride())
+    """Describe [E, rows, ...]. All axes after the rows, or none, count as its columns."""
+    shape, strides = tensor.shape, tensor.stride()
+    axes = flat_axes(shape[2:], strides[2:])
+    return Batch(tensor, shape[1], math.prod(shape[2:]), strides[0], strides[1], axes)
 
 
 def optional_batch(tensor: Tensor | None) -> Batch | None:
     return None if tensor is None else batch(tensor)
-
-
-class Axes(NamedTuple):
-    """Axes that a kernel walks with one flat index, innermost first."""
-
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-
-
-def flat_axes(tensor: Tensor, start: int, stop: int) -> Axes:
-    """Describe axes start to stop - 1, merged wherever their strides allow: contiguous ones become one."""
-    sizes: list[int] = []
-    strides: list[int] = []
-    for size, stride in zip(tensor.shape[start:stop][::-1], tensor.stride()[start:stop][::-1], strict=True):
-        if sizes and stride == sizes[-1] * strides[-1]:
-            sizes[-1] *= size
-        elif size > 1:
-            sizes.append(size)
-            strides.append(stride)
-    # The outermost size is never read. As a constant 1 it causes no recompile.
-    return Axes((*sizes[:-1], 1), tuple(strides) or (1,))
 
 
 def blocks(size: int, block: int) -> int:

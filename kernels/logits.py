@@ -4,6 +4,8 @@ A row is summed up as (top, prediction, rival, rest): the top logit, its class, 
 logits, and the sum of exp(other - rival). The top class is kept out of the sum, so nothing saturates.
 """
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import triton
 import triton.language as tl
 

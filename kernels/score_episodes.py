@@ -5,6 +5,8 @@ owns up to 32 queries of an episode. It builds 8 classes' weights a slice of col
 uses each slice at once, so the weights never exist in memory. The norm is applied to the logits.
 """
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -19,6 +21,7 @@ from hypermix_fast.kernels.tiles import (
     locate_rows,
     no_products,
     read,
+    safe_index,
     span,
     total_products,
 )
@@ -32,7 +35,7 @@ def _table_rows(table, indices, episode, rows, column):
     """The rows of `table` that `indices` names. Padding and bad indices become a row past its end."""
     named = read(indices, episode, rows, column)
     present = (rows < indices.rows) & (column < indices.columns)
-    return tl.where(present & (named >= 0), named, table.rows)
+    return tl.where(present, safe_index(named, table.rows), table.rows)
 
 
 @triton.jit

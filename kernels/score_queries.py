@@ -6,6 +6,8 @@ When a gradient is wanted it also saves the score's slope by each logit, which m
 plain products in one launch, with each tile written by one program.
 """
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import triton
 import triton.language as tl
 from torch import Tensor

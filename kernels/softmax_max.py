@@ -4,6 +4,8 @@ Forward reads the logits once and writes 12 bytes a row. A program takes as many
 and walks along rows that are longer than one. Backward recomputes the summary, so nothing is saved.
 """
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -68,7 +70,7 @@ def forward(logits: Tensor, top: Tensor, prediction: Tensor) -> None:
 
 
 def backward(logits: Tensor, grad: Tensor, grad_logits: Tensor) -> None:
-    _over_rows(softmax_max_backward, logits, grad, flat_axes(grad, 0, grad.ndim), grad_logits)
+    _over_rows(softmax_max_backward, logits, grad, flat_axes(grad.shape, grad.stride()), grad_logits)
 
 
 def _over_rows(kernel: object, logits: Tensor, *args: object) -> None:
@@ -77,5 +79,5 @@ def _over_rows(kernel: object, logits: Tensor, *args: object) -> None:
     block = block_for(ways, 8, PER_WARP * MAX_WARPS)
     rows = blocks(PER_WARP, block)
     tile = {"ROWS": rows, "WAYS": block, "num_warps": blocks(block, PER_WARP)}
-    described = logits, flat_axes(logits, 0, logits.ndim - 1), logits.stride(-1), ways, count
+    described = logits, flat_axes(logits.shape[:-1], logits.stride()[:-1]), logits.stride(-1), ways, count
     launch(kernel, logits.device, blocks(count, rows), *described, *args, **tile)

@@ -4,6 +4,8 @@ Offsets are 64-bit. Loops are `while`, as Triton 3.6 cannot interpret a `for` wi
 The products use no `tl.dot`: it would pad 5 ways to 16, and round float32 to TF32 by default.
 """
 
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import triton
 import triton.language as tl
 
@@ -34,18 +36,18 @@ def locate_tile(program, out, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 @triton.jit
 def flat_offsets(index, axes):
     """The offsets of flat indices into `launch.Axes`."""
-    offsets = tl.zeros(index.shape, tl.int64)
+    offsets = tl.zeros_like(tl.cast(index, tl.int64))
     for axis in tl.static_range(len(axes.sizes) - 1):
-        offsets += (index % axes.sizes[axis]).to(tl.int64) * axes.strides[axis]
+        offsets += tl.cast(index % axes.sizes[axis], tl.int64) * axes.strides[axis]
         index = index // axes.sizes[axis]
-    return offsets + index.to(tl.int64) * axes.strides[len(axes.sizes) - 1]
+    return offsets + tl.cast(index, tl.int64) * axes.strides[len(axes.sizes) - 1]
 
 
 @triton.jit
 def _address(batch, episode, rows, columns):
     start = batch.data + tl.cast(episode, tl.int64) * batch.episode_stride
     pointers = start + tl.cast(rows, tl.int64) * batch.row_stride
-    pointers += tl.cast(columns, tl.int64) * batch.column_stride
+    pointers += flat_offsets(columns, batch.column_axes)
     return pointers, (rows < batch.rows) & (columns < batch.columns)
 
 
@@ -72,6 +74,12 @@ def store(batch, episode, rows, columns, values):
 def check_index(index, size):
     """Assert on the device that indices are in [0, size). Needs `launch.WITH_ASSERTS`; mask the load too."""
     tl.device_assert((index >= 0) & (index < size), "hypermix_fast: index out of range")
+
+
+@triton.jit
+def safe_index(index, size):
+    """A negative index as one past the end, which `read` masks."""
+    return tl.where(index >= 0, index, size)
 
 
 @triton.jit

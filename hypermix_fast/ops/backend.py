@@ -23,10 +23,8 @@ def use_triton(backend: Backend, *tensors: Tensor) -> bool:
     device = tensors[0].device
     wide = any(tensor.dtype is torch.float64 for tensor in tensors)
     if backend == "auto":
-        return not (wide or torch.compiler.is_exporting() or _obstacle(device.type, device.index, True))
-    obstacle = (
-        "the kernels do not compute in float64" if wide else _obstacle(device.type, device.index, False)
-    )
+        return not (wide or torch.compiler.is_exporting() or _obstacle(device, True))
+    obstacle = "the kernels do not compute in float64" if wide else _obstacle(device, False)
     if obstacle:
         raise InputError(f"backend 'triton' cannot run: {obstacle}")
     return True
@@ -54,15 +52,15 @@ def triton_obstacle(device: torch.device) -> str | None:
 
 
 @cache
-def _remembered_obstacle(kind: str, index: int | None, warn: bool) -> str | None:
-    obstacle = triton_obstacle(torch.device(kind, index))
+def _remembered_obstacle(device: torch.device, warn: bool) -> str | None:
+    obstacle = triton_obstacle(device)
     if obstacle and warn:
         warnings.warn(f"hypermix_fast uses its slower torch formulas: {obstacle}", stacklevel=5)
     return obstacle
 
 
-def _obstacle(kind: str, index: int | None, warn: bool) -> str | None:
-    return _remembered_obstacle(kind, index, warn)
+def _obstacle(device: torch.device, warn: bool) -> str | None:
+    return _remembered_obstacle(device, warn)
 
 
 # All that torch.compiler.assume_constant_result does, without the second that importing the compiler takes.

@@ -37,9 +37,8 @@ def episode_mixup(
     check_indices("second", second, x.shape[1])
     if not use_triton(backend, x, y, lam):
         return _formula(x, y, first, second, lam)
-    if needs_grad(x, y, lam):
-        return _Fused.apply(x, y, lam, first, second)
-    return _fused(x, y, first, second, lam)
+    inputs = x, y, lam, first, second
+    return _Fused.apply(*inputs) if needs_grad(x, y, lam) else _fused(*inputs)
 
 
 def _formula(x: Tensor, y: Tensor, first: Tensor, second: Tensor, lam: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,7 +57,7 @@ def _mix(x: Tensor, pairs: Tensor, shares: Tensor, mixes: int) -> Tensor:
     return cast(mixed, x.dtype).view(episodes, mixes, *row)
 
 
-def _fused(x: Tensor, y: Tensor, first: Tensor, second: Tensor, lam: Tensor) -> tuple[Tensor, Tensor]:
+def _fused(x: Tensor, y: Tensor, lam: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     mixed = x.new_empty(*lam.shape, *x.shape[2:]), y.new_empty(*lam.shape, y.shape[2])
     _forward(x, y, first, second, lam, *mixed)
     return mixed
@@ -69,7 +68,7 @@ class _Fused(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, y: Tensor, lam: Tensor, first: Tensor, second: Tensor
     ) -> tuple[Tensor, Tensor]:
-        mixed = _fused(x, y, first, second, lam)
+        mixed = _fused(x, y, lam, first, second)
         # Mixed labels must not ask for a gradient just because the samples do, nor the other way round.
         constant = [out for out, source in zip(mixed, (x, y), strict=True) if not source.requires_grad]
         if constant and not lam.requires_grad:

@@ -43,6 +43,8 @@ def score_logits(logits: Tensor, score: LogitScore = "msp") -> tuple[Tensor, Ten
     logits = widen(logits)
     top, prediction = logits.max(-1)
     if score == "top_logit":
+        if torch.compiler.is_exporting():  # ONNX Runtime's maximum can drop NaN; its sum cannot
+            top = top + torch.where(logits == logits, 0.0, logits).sum(-1)
         return top, prediction
     if score == "energy":
         return logits.logsumexp(-1), prediction

@@ -13,9 +13,7 @@ from hypermix_fast.ops.logits import MIN_NORM, SCORES, Score, score_logits
 from hypermix_fast.ops.precision import in_full_precision
 
 _BLOCK_BYTES = 1 << 20  # of logits
-_CHUNK_BYTES = (
-    5 << 19
-)  # of gathered rows for each thread: smaller chunks lose more to overhead than they gain
+_CHUNK_BYTES = 5 << 19  # of gathered rows a thread; smaller chunks lose more to overhead than they gain
 _LARGE_CHUNK_BYTES = 1 << 28  # on a GPU, and in compiled code, whose loops are unrolled
 
 _check = signature(codes="n D+1", features="n D", support="E N>0 K>0: index", queries="E Q: index")
@@ -59,19 +57,17 @@ def _formula(
     codes: Tensor, features: Tensor, support: Tensor, queries: Tensor, score: Score, normalize: bool
 ) -> tuple[Tensor, Tensor]:
     """Score a block of episodes at a time, so that memory does not grow with their number."""
+    tables = codes.contiguous(), features.contiguous()  # or torch would copy them for every chunk
     block = _episodes_in(_BLOCK_BYTES, 4 * support.shape[1] * queries.shape[1])
     if queries.shape[0] <= block:
-        scores, predictions = score_logits(_logits(codes, features, support, queries, normalize), score)
+        scores, predictions = score_logits(_logits(*tables, support, queries, normalize), score)
         return scores.contiguous(), predictions.contiguous()
-    scores, predictions = (
-        features.new_empty(queries.shape),
-        queries.new_empty(queries.shape, dtype=torch.int64),
-    )
+    scores = features.new_empty(queries.shape)
+    predictions = queries.new_empty(queries.shape, dtype=torch.int64)
     for start in range(0, queries.shape[0], block):
         part = slice(start, start + block)
-        scores[part], predictions[part] = _formula(
-            codes, features, support[part], queries[part], score, normalize
-        )
+        logits = _logits(*tables, support[part], queries[part], normalize)
+        scores[part], predictions[part] = score_logits(logits, score)
     return scores, predictions
 
 
@@ -79,11 +75,8 @@ def _logits(codes: Tensor, features: Tensor, support: Tensor, queries: Tensor, n
     """[E, Q, N]. Rows are gathered and used a chunk at a time, while they are still in the cache."""
     episodes, ways, _ = support.shape
     asked, width = queries.shape[1], features.shape[1]
-    budget = (
-        _CHUNK_BYTES * torch.get_num_threads()
-        if codes.is_cpu and not torch.compiler.is_compiling()
-        else _LARGE_CHUNK_BYTES
-    )
+    for_cache = codes.is_cpu and not torch.compiler.is_compiling()
+    budget = _CHUNK_BYTES * torch.get_num_threads() if for_cache else _LARGE_CHUNK_BYTES
     chunk = _episodes_in(budget, 4 * (ways + asked) * width)
     if episodes <= chunk:
         return _chunk_logits(codes, features, support, queries, normalize).mT

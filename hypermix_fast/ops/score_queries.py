@@ -37,9 +37,8 @@ def score_queries(
     check_choice("score", score, SCORES)
     if not use_triton(backend, features, weights):
         return score_logits(class_logits(features, weights), score)
-    if needs_grad(features, weights):
-        return _Fused.apply(features, weights, score)
-    return _fused(features, weights, score, None)
+    inputs = features, weights, score
+    return _Fused.apply(*inputs) if needs_grad(features, weights) else _fused(*inputs, None)
 
 
 def _fused(features: Tensor, weights: Tensor, score: Score, slopes: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hypermix_fast.ops import episode_mixup
-from tests.ops.cases import BACKENDS, OPS
+from tests.ops.cases import BACKENDS, OPS, assert_matches, differentiate
 
 OP = OPS["episode_mixup"]
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
@@ -63,3 +63,11 @@ def test_labels_need_no_gradient_when_only_samples_do(backend, device):
     x, *rest = OP.inputs(device)
     x_mixed, y_mixed = episode_mixup(x.requires_grad_(), *rest, backend=backend)
     assert (x_mixed.requires_grad, y_mixed.requires_grad) == (True, False)
+
+
+def test_compiled_with_a_gradient_for_the_samples_alone(backend, device):
+    inputs = OP.inputs(device)
+    compiled = torch.compile(
+        lambda *xs: episode_mixup(*xs, backend=backend), fullgraph=True, backend="aot_eager"
+    )
+    assert_matches(differentiate(compiled, inputs, wanted=[0]), OP.expect(inputs, wanted=[0]))

@@ -8,9 +8,9 @@ from hypermix_fast import ops
 from tests.ops.cases import SCORES
 
 # Ops with a CUDA kernel in ONNX Runtime at opset 18.
-CUDA_OPS = """Add ArgMax Cast Clip Concat ConstantOfShape Div Equal Exp Expand Gather Identity LessOrEqual
-Log MatMul Mul ReduceL2 ReduceLogSumExp ReduceMax ReduceSum Reshape ScatterElements Shape Slice Softmax Split
-Squeeze Sub Transpose Unsqueeze Where"""
+CUDA_OPS = """Add ArgMax Clip Concat ConstantOfShape Div Equal Exp Identity LessOrEqual
+Log MatMul Mul ReduceL2 ReduceLogSumExp ReduceMax ReduceSum ScatterElements Shape Softmax Split
+Sub Transpose Unsqueeze Where"""
 
 
 class Head(torch.nn.Module):
