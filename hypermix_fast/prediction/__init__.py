@@ -1,0 +1,1 @@
+"""Labelling images from one support set. Nothing here needs torch."""
