@@ -41,7 +41,7 @@ class Editor:
         return self.array(name) if name else np.zeros(self.constants[conv.input[1]].dims[0], np.float32)
 
     def constant(self, value: Any) -> str:
-        """Equal constants are stored once, so a network that is run twice keeps one set of weights."""
+        """Equal constants are stored once, whichever nodes use them."""
         tensor = numpy_helper.from_array(np.asarray(value))
         key = (tensor.data_type, *tensor.dims, tensor.raw_data)
         if key not in self._made:

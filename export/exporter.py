@@ -17,13 +17,13 @@ from hypermix_fast.errors import InputError, check_choice
 from hypermix_fast.evaluation.torch_engine import open_torch_engine
 from hypermix_fast.export import folder as files
 from hypermix_fast.export.checking import check_export
-from hypermix_fast.export.folding import fold_batch_norms
 from hypermix_fast.export.fp16 import to_fp16
 from hypermix_fast.export.int8 import to_int8
 from hypermix_fast.export.report import ExportReport
 from hypermix_fast.export.runtime import choose_runtime
 from hypermix_fast.export.samples import calibration_images, check_images
 from hypermix_fast.export.scorer import EpisodeScorer
+from hypermix_fast.export.simplifying import simplify
 from hypermix_fast.export.tracing import OPSET, trace_model
 from hypermix_fast.export.winograd import with_winograd
 from hypermix_fast.files import StrPath, check_output, staged, write_json
@@ -47,7 +47,7 @@ def export_onnx(
     overwrite: bool = False,
     progress: bool = False,
 ) -> ExportReport:
-    """Write a model, a saved folder or "timm:NAME" as ONNX, once it has been checked against torch on `device`.
+    """Write a model, a saved folder or "timm:NAME" as ONNX, once it has matched torch on `device`.
 
     `precision` is the backbone's; the head stays in fp32. int8 is calibrated on `calibrate`, or else on
     `support`. A `support` folder of class folders adds classifier.onnx, whose threshold keeps about `keep`
@@ -80,7 +80,7 @@ def export_onnx(
 
     note("Tracing the model", progress)
     graphs = trace_model(model)
-    graphs |= _backbones(fold_batch_norms(graphs[files.BACKBONE]), precision, calibration, progress)
+    graphs |= _backbones(simplify(graphs[files.BACKBONE]), precision, calibration, progress)
     config = header("export") | describe(model)
     config |= {"precision": precision, "opset": OPSET, "features": model.head.dim, "files": {}}
     with staged(out, last=CONFIG) as scratch:

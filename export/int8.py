@@ -32,6 +32,7 @@ class _Seen(NamedTuple):
 
 def to_int8(model: ModelProto, images: Pixels, advance: Callable[[int], None]) -> ModelProto:
     """Choose each tensor's range on these images [n, H, W, 3]."""
+    model = _for_integer_kernels(model)
     editor = Editor(model, "int8")
     chosen, tensors = _choose(editor)
     if not chosen:
@@ -62,6 +63,32 @@ def to_int8(model: ModelProto, images: Pixels, advance: Callable[[int], None]) -
         integers[result] = editor.add("QuantizeLinear", exact, *grids[result])
         editor.add("DequantizeLinear", integers[result], *grids[result], output=result)
     return editor.finish()
+
+
+def _for_integer_kernels(model: ModelProto) -> ModelProto:
+    """The same function, in the forms for which ONNX Runtime's integer kernels are fastest."""
+    editor = Editor(model, "kernels")
+    for node in model.graph.node:
+        settings, shape = attributes(node), editor.shapes.get(node.input[0], []) if node.input else []
+        channels = shape[1] if len(shape) == 4 else 0
+        plain = not any(settings.get("pads", ())) and not settings.get("ceil_mode")
+        if node.op_type == "AveragePool" and plain and channels and channels % 16 == 0:
+            size, strides = settings["kernel_shape"], settings.get("strides", [1, 1])
+            weight = np.full((channels, 1, *size), 1 / np.prod(size), np.float32)
+            editor.add("Conv", node.input[0], weight, output=node.output[0], group=channels, strides=strides)
+        elif node.op_type == "Conv" and editor.has_fixed_weights(node) and _takes_colours(editor, node):
+            # The direct kernel reads channels four at a time.
+            images = editor.add("Pad", node.input[0], [0, 0, 0, 0, 0, 1, 0, 0])
+            weight = np.pad(editor.array(node.input[1]), [(0, 0), (0, 1), (0, 0), (0, 0)])
+            editor.add("Conv", images, weight, *node.input[2:], output=node.output[0], **settings)
+        else:
+            editor.keep(node)
+    return editor.finish()
+
+
+def _takes_colours(editor: Editor, conv: NodeProto) -> bool:
+    weight = editor.constants[conv.input[1]].dims
+    return len(weight) == 4 and weight[1] == 3 and attributes(conv).get("group", 1) == 1
 
 
 def _choose(editor: Editor) -> tuple[set[str], list[str]]:

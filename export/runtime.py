@@ -83,7 +83,7 @@ class Graph:
         self.session, self.device = session, (kind, index)
 
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str], *, keep: bool = False) -> list[Any]:
-        """Inputs are arrays or kept outputs. Outputs come back as arrays, or with `keep` stay on the device."""
+        """Inputs are arrays or kept outputs. Outputs are arrays, or with `keep` stay on the device."""
         binding = self.session.io_binding()
         # A binding does not own the arrays, so this has to outlive the run.
         values = {k: np.ascontiguousarray(v) if isinstance(v, np.ndarray) else v for k, v in inputs.items()}

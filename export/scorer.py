@@ -15,7 +15,7 @@ from hypermix_fast.data.episodes import Indices
 from hypermix_fast.errors import InputError, check_choice
 from hypermix_fast.export import folder as files
 from hypermix_fast.export.runtime import Graph, choose_runtime
-from hypermix_fast.export.serving import SupportSet, check_weights, score_images
+from hypermix_fast.export.serving import SupportSet, check_soft_labels, score_images
 from hypermix_fast.files import StrPath
 
 # How much goes through at once: what fits a CPU's cache, or what fills a GPU.
@@ -177,5 +177,5 @@ def _soft_labels(labels: Floats, shape: tuple[int, ...]) -> Floats:
     labels = np.asarray(labels, np.float32)
     if labels.ndim != 3 or labels.shape[:2] != shape:
         raise InputError(f"labels must have shape [{shape[0]}, {shape[1]}, N], not {list(labels.shape)}")
-    check_weights(labels)
+    check_soft_labels(labels)
     return labels

@@ -21,15 +21,12 @@ _GROUP_IMAGES = 1024  # padding included
 
 
 class SupportSet:
-    """One support set, whose weights stay on the device. `classes` are its labels, in the order of the logits."""
+    """One support set, whose weights stay on the device. `classes` are its labels, one for each logit."""
 
     def __init__(self, scorer: "EpisodeScorer", images: Iterable[ImageSource], labels: Any) -> None:
         self.scorer = scorer
         pixels, soft, self.classes = _read_support(images, labels, scorer.image_size)
-        table, rows = scorer.encode(scorer.embed(pixels)), np.arange(len(pixels))[None]
-        inputs = {"codes": table.codes, "support": rows, "labels": soft[None]}
-        inputs |= {"vectors": table.vectors, "queries": rows[:, :1]}
-        (self._weights,) = scorer.graph(files.HEAD).run(inputs, ["weights"], keep=True)
+        self._weights = class_weights(scorer, scorer.embed(pixels), soft)
 
     def score(self, images: Iterable[ImageSource], output: str | None = None) -> tuple[Floats, NDArray[Any]]:
         """Q images -> (scores [Q], predicted labels [Q])."""
@@ -95,7 +92,15 @@ def score_images(
     return np.stack(scores), np.stack(predictions)
 
 
-def check_weights(labels: Floats) -> None:
+def class_weights(scorer: "EpisodeScorer", features: Floats, labels: Floats) -> Any:
+    """One support set's features [S, D] and soft labels [S, N] -> weights [1, N, C+1], on the device."""
+    table, rows = scorer.encode(features), np.arange(len(features))[None]
+    inputs = {"codes": table.codes, "support": rows, "labels": labels[None]}
+    inputs |= {"vectors": table.vectors, "queries": rows[:, :1]}
+    return scorer.graph(files.HEAD).run(inputs, ["weights"], keep=True)[0]
+
+
+def check_soft_labels(labels: Floats) -> None:
     """Soft labels [..., S, N] must give each episode a class."""
     if not (np.isfinite(labels) & (labels >= 0)).all():
         raise InputError("soft labels must be finite, and not negative")
@@ -121,7 +126,7 @@ def _read_support(
         raise InputError(f"labels must be [{len(pixels)}] or [{len(pixels)}, N], not {list(labels.shape)}")
     if labels.ndim == 2:
         soft = labels.astype(np.float32)
-        check_weights(soft)
+        check_soft_labels(soft)
         return pixels, soft, np.arange(soft.shape[1])
     if labels.dtype.kind == "f" and not np.isfinite(labels).all():
         raise InputError("the labels hold NaN or infinity")

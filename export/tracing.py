@@ -1,8 +1,9 @@
 """From the torch formulas to ONNX graphs.
 
-The exporter takes about a second before it looks at a module, so all graphs are traced as one and then cut apart.
+Each call of the exporter has a large fixed cost, so all graphs are traced as one and then cut apart.
 """
 
+import copy
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
@@ -38,7 +39,13 @@ _AXES |= {"weights": "EN", "logits": "EQN"} | dict.fromkeys(("queries", "predict
 class _Parts(nn.Module):
     def __init__(self, model: HyperMix) -> None:
         super().__init__()
-        self.backbone, self.head = model.backbone, model.head
+        self.backbone, self.head, self.mirror = copy.copy(model.backbone), model.head, model.backbone.mirror
+        self.backbone.mirror = False
+
+    def embed(self, images: Tensor) -> Tensor:
+        """Mirror images join the batch, so that the graph holds the network once."""
+        features: Tensor = self.backbone(torch.cat([images, images.flip(2)]) if self.mirror else images)
+        return features.view(2, -1, self.head.dim).mean(0) if self.mirror else features
 
     def forward(
         self,
@@ -54,7 +61,7 @@ class _Parts(nn.Module):
         logits = class_logits(embedding(queries, vectors), weights)
         scores = [score_logits(logits, name) for name in LOGIT_SCORES]
         results = weights, logits, scores[0][1], *(score for score, _ in scores)
-        return self.backbone(images), *self.head(features), *results
+        return self.embed(images), *self.head(features), *results
 
 
 def trace_model(model: HyperMix) -> dict[str, ModelProto]:

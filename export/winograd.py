@@ -34,7 +34,7 @@ class _Map(NamedTuple):
         return 16 * prod(self.tiles)
 
     def pixels(self) -> tuple[Indices, Indices]:
-        """The y and x of each row. Where 4 does not divide a side, some rows are spare and repeat its edge."""
+        """The y and x of each row. Where 4 does not divide a side, the spare rows repeat its edge."""
         y, x = self.patches(4)
         return y.clip(max=self.height - 1), x.clip(max=self.width - 1)
 

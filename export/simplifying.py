@@ -1,4 +1,4 @@
-"""Folding the batch norms that the exporter leaves: after a max pool, or on weights that are used twice."""
+"""Speeding up a traced backbone without changing what it computes."""
 
 import numpy as np
 from onnx import ModelProto, NodeProto
@@ -6,15 +6,29 @@ from onnx import ModelProto, NodeProto
 from hypermix_fast.export.editing import Editor, attributes
 
 
-def fold_batch_norms(model: ModelProto) -> ModelProto:
-    editor = Editor(model, "folded")
+def simplify(model: ModelProto) -> ModelProto:
+    editor = Editor(model, "simple")
+    rules = {"BatchNormalization": _fold_batch_norm, "Sub": _widen_colours, "Div": _widen_colours}
     for node in model.graph.node:
-        if not (node.op_type == "BatchNormalization" and _fold(editor, node)):
+        if node.op_type not in rules or not rules[node.op_type](editor, node):
             editor.keep(node)
     return editor.finish()
 
 
-def _fold(editor: Editor, norm: NodeProto) -> bool:
+def _widen_colours(editor: Editor, node: NodeProto) -> bool:
+    """Repeat three colour constants along a row of pixels, or the CPU starts a new loop for each pixel."""
+    shape = editor.shapes.get(node.input[0], [])
+    if not editor.has_fixed_weights(node) or editor.constants[node.input[1]].dims != [3]:
+        return False
+    if len(shape) != 4 or not shape[2]:
+        return False
+    row = np.tile(editor.array(node.input[1]), (shape[2], 1))
+    editor.add(node.op_type, node.input[0], row, output=node.output[0])
+    return True
+
+
+def _fold_batch_norm(editor: Editor, norm: NodeProto) -> bool:
+    """The exporter leaves some, such as those that follow a max pool."""
     source = editor.producers.get(norm.input[0])
     pool = source if source and source.op_type == "MaxPool" else None
     conv = editor.producers.get(pool.input[0]) if pool else source
