@@ -28,7 +28,7 @@ OnError = Callable[[Failure], object]
 
 
 class Prediction(NamedTuple):
-    """`best` is the nearest class, and `label` is that or None for unknown. `path` is None unless it is a file."""
+    """`best` is the nearest class, and `label` is that, or None for unknown. Only a file has a `path`."""
 
     path: str | None
     label: str | None
@@ -84,7 +84,7 @@ class FewShotClassifier:
         return predictions
 
     def stream(self, images: Any, *, on_error: OnError | None = None) -> Iterator[Prediction]:
-        """Yield predictions in bounded memory. A bad image raises, or goes to `on_error` and stops nothing."""
+        """Yield predictions in bounded memory. A bad image raises, unless `on_error` takes it."""
         state = self._state
         for result in score_images(state.support, images):
             if isinstance(result, Scored):

@@ -18,26 +18,24 @@ _SCORES = 4000
 
 
 def measure_fallback(engine: Engine, features: Floats, labels: Indices) -> dict[str, Any]:
-    """What known images score in the smallest episodes of features [n, D], whose classes are new to the model."""
-    table, sizes = engine.encode(features), np.bincount(labels)
+    """What known images score in the smallest episodes. The features [n, D] are of validation classes."""
+    table, classes = engine.encode(features), len(np.unique(labels))
     cases = []
-    for ways in (ways for ways in _WAYS if ways <= len(sizes)):
-        by_shots = []
+    for ways in (ways for ways in _WAYS if ways <= classes):
+        score, by_shots = choose_score(engine, ways), []
         for shots in range(1, MIN_SHOTS):
-            sampler = EpisodeSampler(
-                labels, n_way=ways, n_shot=min(shots, sizes.min() - 1), n_query=1, n_unknown=0
-            )
+            sampler = EpisodeSampler(labels, n_way=max(2, ways), n_shot=shots, n_query=1, n_unknown=0)
             episodes = sampler.sample(_SCORES // ways, np.random.default_rng(0))
             scores, _ = engine.score_episodes(
-                table, episodes.support, episodes.queries, choose_score(engine, ways)
+                table, episodes.support[:, :ways], episodes.queries[:, :ways], score
             )
             by_shots.append(np.quantile(scores, 1 - np.array(_KEEP)).tolist())
-        cases.append({"ways": ways, "score": choose_score(engine, ways), "by_shots": by_shots})
+        cases.append({"ways": ways, "score": score, "by_shots": by_shots})
     return {"image_size": engine.image_size, "keep": list(_KEEP), "cases": cases}
 
 
 def stored_threshold(support: Support, keep: float) -> float | None:
-    """The model's threshold for the nearest number of ways. None if it has none for this score and image size."""
+    """The model's threshold for the nearest number of ways, if it has one for this score and image size."""
     stored = support.engine.history.get(HISTORY_KEY)
     if not stored or stored["image_size"] != support.engine.image_size:
         return None

@@ -14,9 +14,11 @@ MIN_SHOTS = 3  # one to hold out, one more to leave out, and one to stay
 
 _ENOUGH_SCORES = 2000
 _SECOND_FOLDS = 4
-# These three were chosen on CIFAR-FS's training and validation classes.
+_GROUPS = 4
+# These four were chosen on CIFAR-FS's training and validation classes.
 _GROWTH = 0.5  # The mean score is close to linear in shots ** -_GROWTH.
-_DEPENDENCE = 2.0  # n images that score one another spread too little, by a share of about this over n.
+_NOISE = 2.5  # Carrying scores forward magnifies their noise, so more of it is taken out than is measured.
+_FEW = 5.0  # A handful of images that score one another spread too little: by half the variance at this many.
 _TAIL = 0.5  # Below the lowest score, the share of images falls by e in this many standard deviations.
 
 
@@ -88,22 +90,27 @@ def _full_size_scores(support: Support) -> tuple[Indices, Floats]:
     scores = once + last_step(_GROWTH) * (once - twice.mean(0))
     # The noise of a class's mean falls as 1 / shots, and `twice` shows how much one fold adds.
     excess, spread = np.mean(last_step(1) * twice.var(0)), scores.var()
-    shrink = np.sqrt(spread / (spread + excess)) if spread else 1.0
+    shrink = np.sqrt(spread / (spread + _NOISE * excess)) if spread else 1.0
     return rows, scores.mean() + shrink * (scores - scores.mean())
 
 
 def _cut_down_scores(support: Support, rows: Indices, shots: int) -> Floats:
-    """The scores of `rows`, which are in order of fold, against only `shots` other images of each class."""
+    """The score of each of `rows` against only `shots` other images of its class."""
     sizes, folds = support.sizes[support.labels], support.folds()
-    turns = np.arange(folds[rows[-1]] + 1)[:, None]
-    asked = (folds == turns) & (sizes >= MIN_SHOTS)
-    kept = (support.places - turns - 1) % sizes < shots
-    return np.concatenate(list(support.held_out(kept, asked)))
+    # The classes take turns in groups, so that most rivals keep their size.
+    groups = np.cumsum(support.sizes >= MIN_SHOTS)[support.labels] % _GROUPS
+    turns, cut = np.unique(np.stack([folds[rows], groups[rows]]), axis=1)[..., None]
+    chosen = (groups == cut) & (sizes >= MIN_SHOTS)
+    asked = chosen & (folds == turns)
+    kept = ~chosen | ((support.places - turns - 1) % sizes < shots)
+    scores = np.empty(len(sizes))
+    scores[np.nonzero(asked)[1]] = np.concatenate(list(support.held_out(kept, asked)))
+    return scores[rows]
 
 
 def _widened(scores: Floats, weights: Floats, count: float) -> Floats:
     mean = weights @ scores
-    return np.asarray(mean + np.sqrt(1 + _DEPENDENCE / count) * (scores - mean))
+    return np.asarray(mean + np.sqrt(1 + (_FEW / count) ** 2) * (scores - mean))
 
 
 def _variance(values: Floats, weights: Floats) -> float:

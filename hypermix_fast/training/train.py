@@ -21,7 +21,7 @@ from hypermix_fast.training.settings import TrainSettings, train_settings
 from hypermix_fast.training.validation import at_most
 
 _WHITENING_PER_CLASS = 150
-_VALIDATION_PER_CLASS = 150
+VALIDATION_PER_CLASS = 150
 
 
 def train(
@@ -60,7 +60,7 @@ def train(
         run = Run(world, identity, out, resume=resume, overwrite=overwrite, **options)
         enough = 2 * (chosen.n_shot + chosen.n_query)
         base = at_most(base, chosen.images_per_class and max(chosen.images_per_class, enough))
-        val = at_most(val, max(_VALIDATION_PER_CLASS, enough))
+        val = at_most(val, max(VALIDATION_PER_CLASS, enough))
         return meta_train(BaseData(opened, base, val, run.progress), chosen, run)
 
 
@@ -76,4 +76,5 @@ def meta_train(data: BaseData, settings: TrainSettings, run: Run) -> HyperMix:
         features = data.train_features if cached else data.embed(images)
         model.head.whiten(torch.from_numpy(features), torch.from_numpy(images.labels), settings.shrinkage)
     validation = fit(objective, run, settings.seed, validate_start=True)
+    objective.validation.store_thresholds(model, None if settings.finetune else data.val_features)
     return run.finish(model, validation, data.train, data.val)

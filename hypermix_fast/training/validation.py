@@ -11,6 +11,7 @@ from hypermix_fast.evaluation.evaluator import measure
 from hypermix_fast.evaluation.protocols import MetaTest, Sampled
 from hypermix_fast.evaluation.torch_engine import TorchEngine
 from hypermix_fast.models.hypermix import HyperMix
+from hypermix_fast.prediction.fallback import HISTORY_KEY, measure_fallback
 
 EPISODES = 2000
 
@@ -24,10 +25,18 @@ class Validation:
 
     def __call__(self, model: HyperMix, features: Floats | None = None) -> dict[str, float]:
         """Pass the images' `features` if the backbone has not changed."""
-        engine = TorchEngine(model.head, model.backbone, model.backbone.mean.device, score=model.score)
-        embedded = Embedded(engine, embed_images(engine, self.images) if features is None else features)
-        results = measure(embedded, self.episodes, EPISODES, prepare(None, engine, 1)[0])
+        embedded = self._embed(model, features)
+        results = measure(embedded, self.episodes, EPISODES, prepare(None, embedded.engine, 1)[0])
         return {name: 100 * float(results[name].mean()) for name in ("accuracy", "auroc")}
+
+    def store_thresholds(self, model: HyperMix, features: Floats | None = None) -> None:
+        """Record the thresholds that `predict` uses when a support set is too small to give its own."""
+        embedded = self._embed(model, features)
+        model.history[HISTORY_KEY] = measure_fallback(embedded.engine, embedded.features, self.images.labels)
+
+    def _embed(self, model: HyperMix, features: Floats | None) -> Embedded:
+        engine = TorchEngine(model.head, model.backbone, model.backbone.mean.device, score=model.score)
+        return Embedded(engine, embed_images(engine, self.images) if features is None else features)
 
 
 def at_most(images: ImageSet, per_class: int | None) -> ImageSet:
