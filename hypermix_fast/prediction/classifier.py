@@ -26,6 +26,8 @@ from hypermix_fast.prediction.threshold import MIN_SHOTS, support_threshold
 
 OnError = Callable[[Failure], object]
 
+DEFAULT_KEEP = 0.9
+
 
 class Prediction(NamedTuple):
     """`best` is the nearest class, and `label` is that, or None for unknown. Only a file has a `path`."""
@@ -66,7 +68,7 @@ class FewShotClassifier:
         self._fitted: _State | None = None
 
     def fit(
-        self, support: Any, labels: Any = None, *, keep: float = 0.9, threshold: float | None = None
+        self, support: Any, labels: Any = None, *, keep: float = DEFAULT_KEEP, threshold: float | None = None
     ) -> Self:
         """Learn class folders, or images and their labels, in place of any earlier classes.
 

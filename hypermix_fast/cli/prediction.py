@@ -1,0 +1,73 @@
+"""The commands for users' own photos, and for their installation."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from hypermix_fast.cli.options import Device, ImageSize, Model
+from hypermix_fast.errors import InputError
+
+
+def predict(
+    model: Model,
+    paths: Annotated[list[Path], Argument(metavar="PATHS...", help="Images, and folders to search.")],
+    support: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="A folder of images for each class. A saved classifier needs none."),
+    ] = None,
+    keep: Annotated[
+        float | None, Option(metavar="SHARE", help="Keep this share of known images. Default: 0.9.")
+    ] = None,
+    threshold: Annotated[float | None, Option(metavar="SCORE", help="Call lower scores unknown.")] = None,
+    known: Annotated[
+        Path | None, Option(metavar="DIR", help="Calibrate on these further images of the classes.")
+    ] = None,
+    unknown: Annotated[
+        Path | None, Option(metavar="DIR", help="With --known, images of none of the classes.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON Lines.")] = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+    report: Annotated[Path | None, Option(metavar="FILE.html", help="Also write a contact sheet.")] = None,
+    image_size: ImageSize = None,
+    device: Device = "auto",
+) -> None:
+    """Label images as one of your classes, or as unknown."""
+    from hypermix_fast.prediction.command import count_queries, prepare_classifier, print_predictions
+    from hypermix_fast.prediction.text import printable
+
+    if as_json and as_csv:
+        raise InputError("choose one of --json and --csv")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8" if as_csv else None, errors="backslashreplace")
+    try:
+        total = count_queries(paths, report)
+        classifier = prepare_classifier(
+            model,
+            support,
+            keep=keep,
+            threshold=threshold,
+            known=known,
+            unknown=unknown,
+            device=device,
+            image_size=image_size,
+        )
+        failed = print_predictions(
+            classifier, paths, total, "json" if as_json else "csv" if as_csv else "table", report
+        )
+    except InputError as error:  # It may name users' files.
+        raise InputError("\n".join(map(printable, str(error).split("\n")))) from error
+    if failed:
+        raise InputError(f"{failed:,} of {total:,} images could not be read, and have no answer")
+
+
+def doctor(device: Device = "auto") -> None:
+    """Show versions, devices and what would really run, and how to fix what is missing."""
+    from hypermix_fast.doctor import examine
+
+    findings = examine(device)
+    print(*findings, sep="\n")
+    if any(finding.fatal for finding in findings):
+        raise Exit(1)
