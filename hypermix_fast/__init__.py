@@ -25,6 +25,7 @@ _HOMES = {
     "ops.augment_images": ["augment_images", "draw_augmentation"],
     "ops.mixing": ["ooe_mix", "param_mix"],
     "prediction.classifier": ["FewShotClassifier"],
+    "reproduction.reproduce": ["reproduce"],
     "training.pretrain": ["pretrain"],
     "training.train": ["train"],
 }
@@ -62,6 +63,7 @@ if TYPE_CHECKING:
     from hypermix_fast.ops.mixing import ooe_mix as ooe_mix
     from hypermix_fast.ops.mixing import param_mix as param_mix
     from hypermix_fast.prediction.classifier import FewShotClassifier as FewShotClassifier
+    from hypermix_fast.reproduction.reproduce import reproduce as reproduce
     from hypermix_fast.training.pretrain import pretrain as pretrain
     from hypermix_fast.training.train import train as train
 else:

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from hypermix_fast.cli import evaluation, export, training
+from hypermix_fast.cli import evaluation, export, prediction, training
 from hypermix_fast.errors import HyperMixError
 
 app = typer.Typer(
@@ -16,7 +16,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (training.demo, training.pretrain, training.train, evaluation.evaluate, export.export):
+for command in (
+    training.demo,
+    training.pretrain,
+    training.train,
+    evaluation.evaluate,
+    evaluation.reproduce,
+    export.export,
+    prediction.predict,
+    prediction.doctor,
+):
     app.command()(command)
 
 

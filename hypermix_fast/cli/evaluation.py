@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 import hypermix_fast as hm
-from hypermix_fast.cli.options import Data, Device, ImageSize, Json, Model, Seed, Shots, Ways, given
+from hypermix_fast.cli.options import Data, Device, ImageSize, Json, Model, Out, Seed, Shots, Ways, given
 
 
 def evaluate(
@@ -46,3 +46,29 @@ def evaluate(
     engine = given(image_size=image_size, head=head, precision=precision, device=device)
     report = hm.evaluate(model, data, progress=True, **test, **engine)
     print(json.dumps(report.to_dict()) if as_json else report)
+
+
+def reproduce(
+    data: Data,
+    out: Out,
+    backbone: Annotated[
+        str | None, Option(help="As for train. Default: pretrain the quick preset first.")
+    ] = None,
+    image_size: ImageSize = None,
+    steps: Annotated[int, Option(help="Steps a method in feature space.")] = 2000,
+    input_steps: Annotated[int, Option(help="Steps a method in input space.")] = 1000,
+    finetune_steps: Annotated[int, Option(help="Steps a ProtoNet method.")] = 100,
+    episodes: Annotated[int, Option(help="Episodes a test.")] = 1000,
+    default_only: Annotated[
+        bool, Option("--default-only", help="Only the default model's ablation.")
+    ] = False,
+    seed: Seed = 0,
+    device: Device = "auto",
+) -> None:
+    """Run the paper's experiments and write a report. Run it again to continue."""
+    budget = given(
+        steps=steps, input_steps=input_steps, finetune_steps=finetune_steps, episodes=episodes, seed=seed
+    )
+    options = given(backbone=backbone, image_size=image_size, default_only=default_only, device=device)
+    hm.reproduce(data, out, progress=True, **budget, **options)
+    print(f"Wrote {out / 'report.html'} and {out / 'results.json'}")

@@ -13,7 +13,7 @@ from hypermix_fast.data.episodes import Episodes, Indices, Outliers
 from hypermix_fast.errors import InputError
 from hypermix_fast.evaluation.detectors import Detector, prepare
 from hypermix_fast.evaluation.embedded import Embedded, EpisodeBatch
-from hypermix_fast.evaluation.engine import ModelSource, embed_images, open_engine
+from hypermix_fast.evaluation.engine import Engine, ModelSource, embed_images, open_engine
 from hypermix_fast.evaluation.metrics import auroc, fpr_at_tpr
 from hypermix_fast.evaluation.protocols import EpisodeSource, MetaTest, Sampled
 from hypermix_fast.evaluation.replay import Replayed, write_episodes
@@ -68,7 +68,7 @@ def evaluate(
     rows = np.zeros(len(images), np.int64)
     rows[used] = np.arange(len(used))
     results = measure(embedded, (block.renumber(rows) for block in source), source.count, detector, progress)
-    settings = source.settings | {"detector": name, "novel_classes": images.novel}
+    settings = source.settings | {"detector": name, "novel_classes": _novel(images, engine)}
     return Report(results, engine.name, time.perf_counter() - start, settings)
 
 
@@ -156,6 +156,11 @@ def _used(source: EpisodeSource, images: ImageSet) -> Indices:
         if used.all():
             break
     return np.flatnonzero(used)
+
+
+def _novel(images: ImageSet, engine: Engine) -> bool:
+    trained_on = engine.history.get("training_classes", ())
+    return images.novel and not (images.named and set(images.classes).intersection(trained_on))
 
 
 def _name(detector: Detector) -> str:

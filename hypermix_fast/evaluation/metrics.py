@@ -70,6 +70,6 @@ def _checked(known: ArrayLike, unknown: ArrayLike) -> tuple[NDArray[Any], NDArra
     for name, scores in (("known", known), ("unknown", unknown)):
         if not scores.shape[-1]:
             raise InputError(f"there are no {name} scores")
-        if np.isnan(scores).any():
-            raise InputError(f"the {name} scores hold NaN")
+        if not np.isfinite(scores).all():
+            raise InputError(f"the {name} scores hold NaN or infinity")
     return known, unknown

@@ -48,5 +48,5 @@ class Report:
             f"scored by {self.settings['detector']} on {self.engine} in {self.seconds:.1f} s",
         ]
         if self.settings.get("novel_classes") is False:
-            lines.append("These classes are not novel: they are in the training split too.")
+            lines.append("These classes are not novel: some are among the training classes.")
         return "\n".join(lines)

@@ -23,6 +23,7 @@ class StageEngine(TorchEngine):
             precision=engine.precision,
         )
         assert self.backbone
+        self.history = engine.history
         self.widths = self.backbone.stage_widths(None)
 
     def _features(self, backbone: Backbone, images: Tensor) -> Tensor:

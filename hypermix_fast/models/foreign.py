@@ -13,9 +13,9 @@ from hypermix_fast.errors import InputError
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.networks import CIFAR, MINI_IMAGENET
 from hypermix_fast.models.resnet12 import ResNet12
-from hypermix_fast.models.saving import load_state
+from hypermix_fast.models.saving import check_fit
 
-_LAYER = re.compile(r"layer([1-4])\.0\.")
+_BLOCK = re.compile(r"blocks\.(\d)\.")
 _CLASSIFIERS = ("classifier.", "rot_classifier.", "fc.")
 
 
@@ -47,16 +47,13 @@ def read_resnet12(path: Path, image_size: int | None, data_size: int) -> Backbon
             "torchvision's ResNets do. RFS, SKD and FEAT ResNet-12 files are supported"
         )
     network = ResNet12(pooling="max")
-    # Files from before torch 0.4.1 have no BatchNorm step counters, which evaluation does not use.
-    counters = {
-        key: value for key, value in network.state_dict().items() if key.endswith("num_batches_tracked")
-    }
-    renamed = {
-        _LAYER.sub(lambda match: f"blocks.{int(match[1]) - 1}.", key): value
-        for key, value in tensors.items()
-        if not key.startswith(_CLASSIFIERS)
-    }
-    load_state(network, counters | renamed, path)
+    own = network.state_dict()
+    names = {_BLOCK.sub(lambda match: f"layer{int(match[1]) + 1}.0.", key): key for key in own}
+    # Old files have no BatchNorm step counters, which only training uses.
+    counters = {name: own[key] for name, key in names.items() if key.endswith("num_batches_tracked")}
+    tensors = counters | {key: value for key, value in tensors.items() if not key.startswith(_CLASSIFIERS)}
+    check_fit({name: own[key] for name, key in names.items()}, tensors, path)
+    network.load_state_dict({names[name]: value for name, value in tensors.items()})
     return Backbone(network, image_size or (32 if cifar else 84), **(CIFAR if cifar else MINI_IMAGENET))
 
 

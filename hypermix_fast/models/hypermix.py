@@ -29,14 +29,15 @@ class HyperMix(nn.Module):
             check_choice("head", head, HEADS)
             head = HEADS[head](backbone.widths).to(backbone.mean.device)
         assert isinstance(head, Head)
-        if head.dim != sum(backbone.widths):
-            raise InputError(
-                f"the head takes {head.dim} features, and the backbone gives {sum(backbone.widths)}"
-            )
         self.backbone, self.head = backbone, head
+        self.check_widths()
         self.score: Score = score or head.default_score
         check_choice("score", self.score, SCORES)
         self.history: dict[str, Any] = {}
+
+    def check_widths(self) -> None:
+        if self.head.dim != (given := sum(self.backbone.widths)):
+            raise InputError(f"the head takes {self.head.dim} features, and the backbone gives {given}")
 
     def forward(self, support: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
         """The logits [E, Q, N]."""

@@ -65,6 +65,7 @@ def load(source: StrPath, *, image_size: int | None = None, network: nn.Module |
         load_state(model, tensors, folder / WEIGHTS)
         if image_size:
             model.backbone = model.backbone.with_options(image_size=image_size)
+            model.check_widths()
         return model.eval()
 
 
@@ -86,10 +87,14 @@ def _build(config: dict[str, Any], network: nn.Module | None) -> HyperMix:
 
 def load_state(module: nn.Module, tensors: Mapping[str, Tensor], path: StrPath) -> None:
     """Load all of a module's tensors, or none of them."""
-    own = module.state_dict()
+    check_fit(module.state_dict(), tensors, path)
+    module.load_state_dict(tensors)
+
+
+def check_fit(own: Mapping[str, Tensor], tensors: Mapping[str, Tensor], path: StrPath) -> None:
     problems = {
         "lacks": own.keys() - tensors.keys(),
-        "has no place for": tensors.keys() - own.keys(),
+        "has an unexpected": tensors.keys() - own.keys(),
         "has another shape for": {
             key for key in own.keys() & tensors.keys() if own[key].shape != tensors[key].shape
         },
@@ -99,7 +104,6 @@ def load_state(module: nn.Module, tensors: Mapping[str, Tensor], path: StrPath) 
         if keys:
             more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
             raise InputError(f"{path} does not fit the network: it {problem} {min(keys)}{more}")
-    module.load_state_dict(tensors)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], config: dict[str, Any]) -> None:

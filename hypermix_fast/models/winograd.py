@@ -73,7 +73,7 @@ class Conv3x3(nn.Conv2d):
 
 
 def dense_conv(x: Tensor, weight: Tensor) -> Tensor:
-    """The same for 2x2 maps, where every pixel sees every other: one matrix product, none of it on padding."""
+    """For 2x2 maps, where every pixel sees every other: one matrix product, none of it on padding."""
     taps = weight.permute(0, 2, 3, 1).flatten(1, 2).index_select(1, _DENSE_TAPS)
     y = x.permute(0, 2, 3, 1).flatten(1) @ taps.view(4 * len(weight), -1).T
     return y.view(len(x), -1, 2, 2).contiguous(memory_format=torch.channels_last)
@@ -100,22 +100,25 @@ class _Winograd(torch.autograd.Function):
     def forward(ctx: Any, maps: Tensor, filters: Tensor) -> Tensor:
         batch, height, width, _ = maps.shape
         result = maps.new_empty(batch, height, width, filters.shape[1])
-        ctx.chunk, ctx.shape = max(1, 16 * _CHUNK_TILES // (height * width)), maps.shape
+        ctx.chunk = max(1, 16 * _CHUNK_TILES // (height * width))
         kept = []
         for source, target in zip(maps.split(ctx.chunk), result.split(ctx.chunk), strict=True):
             spectra = _to_spectra(source)
             tiles = _tiles(target)
-            tiles.copy_((OUTPUT @ torch.bmm(spectra, filters.mT).view(36, -1)).view(tiles.shape))
+            tiles.copy_(_convolve(spectra, filters).view(tiles.shape))
             if ctx.needs_input_grad[1]:
                 kept.append(spectra)
-        ctx.save_for_backward(filters, *kept)
+        ctx.save_for_backward(maps, filters, *kept)
         return result
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        filters, *kept = ctx.saved_tensors
-        grad_maps = grad.new_empty(ctx.shape) if ctx.needs_input_grad[0] else None
+        maps, filters, *kept = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            # A second derivative is wanted, so autograd must see the steps.
+            _, pull_back = torch.func.vjp(lambda x, w: _convolve(_to_spectra(x), w), maps, filters)[:2]
+            return pull_back(_tiles(grad).reshape(16, -1))  # type: ignore[no-any-return]
+        grad_maps = grad.new_empty(maps.shape) if ctx.needs_input_grad[0] else None
         grad_filters = torch.zeros_like(filters) if ctx.needs_input_grad[1] else None
         for index, part in enumerate(grad.split(ctx.chunk)):
             spectra = (OUTPUT.T @ _tiles(part).reshape(16, -1)).view(36, -1, part.shape[-1])
@@ -125,6 +128,11 @@ class _Winograd(torch.autograd.Function):
                 start = index * ctx.chunk
                 _from_spectra(torch.bmm(spectra, filters), grad_maps[start : start + len(part)])
         return grad_maps, grad_filters
+
+
+def _convolve(spectra: Tensor, filters: Tensor) -> Tensor:
+    """[36, tiles, C], [36, O, C] -> the 16 outputs of each tile and channel, [16, tiles * O]."""
+    return OUTPUT @ torch.bmm(spectra, filters.mT).view(36, -1)
 
 
 def _tiles(maps: Tensor) -> Tensor:

@@ -105,9 +105,13 @@ def plan_ooe_mix(
     return _keep_and_mix(partners, beta, generator)
 
 
-def _keep_and_mix(partners: Tensor, beta: Beta, generator: Generator | None) -> MixPlan:
+def check_beta(name: str, beta: Beta) -> None:
     if len(beta) != 2 or not min(beta) > 0:
-        raise InputError(f"beta must be two positive numbers, not {beta}")
+        raise InputError(f"{name} must be two positive numbers, not {beta}")
+
+
+def _keep_and_mix(partners: Tensor, beta: Beta, generator: Generator | None) -> MixPlan:
+    check_beta("beta", beta)
     kept = plan_identity(*partners.shape, device=partners.device)
     shape = torch.stack([torch.full_like(kept.lam, value) for value in beta], -1)
     # torch.distributions.Beta draws through this function too, but takes no generator.

@@ -62,13 +62,13 @@ class Run:
         ours = {METRICS_FILE, CHECKPOINT, WEIGHTS, CONFIG}
         if resume and (folder / CHECKPOINT).exists():
             self.checkpoint = read_tensors(folder / CHECKPOINT, "checkpoint")
-            self._check_same(self.checkpoint[1]["identity"])
+            check_same(self.checkpoint[1]["identity"], self.identity, folder)
             self.records = self.checkpoint[1]["records"]
             overwrite = True  # The run was allowed here when it began.
         elif resume and (folder / CONFIG).exists():
             before = read_config(folder, "model")["history"].get("settings", {})
             if not overwrite:
-                self._check_same(before)
+                check_same(before, self.identity, folder)
             self.finished = before == self.identity
         elif (folder / CHECKPOINT).exists() and not overwrite:
             raise InputError(
@@ -78,15 +78,6 @@ class Run:
             # Without its metrics file beside it, a lone model.safetensors is somebody else's.
             killed = resume and (folder / METRICS_FILE).exists()
             check_output(folder, overwrite=overwrite, allowed=ours if killed else ())
-
-    def _check_same(self, before: dict[str, Any]) -> None:
-        changes = [
-            f"{key} was {before.get(key)!r} and is now {value!r}"
-            for key, value in self.identity.items()
-            if before.get(key) != value
-        ]
-        if changes:
-            raise InputError(f"cannot resume {self.folder}: {'; '.join(changes)}")
 
     @contextmanager
     def logging(self) -> Iterator[None]:
@@ -140,13 +131,24 @@ class Run:
         return model.eval()
 
 
+def check_same(before: dict[str, Any], now: dict[str, Any], folder: Path) -> None:
+    changes = [
+        f"{key} was {before.get(key)!r} and is now {value!r}"
+        for key, value in now.items()
+        if before.get(key) != value
+    ]
+    if changes:
+        raise InputError(f"cannot resume {folder}: {'; '.join(changes)}")
+
+
 def describe_inputs(backbone: Backbone, train: ImageSet, val: ImageSet) -> dict[str, Any]:
     """The part of a run's identity that is not a setting."""
     digest = hashlib.sha256()
     for tensor in backbone.state_dict().values():
         digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
     return {
-        "image_size": backbone.image_size,
+        **backbone.preprocessing(),
+        "mirror": backbone.mirror,
         "backbone": digest.hexdigest()[:16],
         "training_data": train.fingerprint(),
         "validation_data": val.fingerprint(),

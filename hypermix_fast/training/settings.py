@@ -7,7 +7,7 @@ from hypermix_fast.errors import InputError, check_choice, check_range
 from hypermix_fast.models.heads import HEADS
 from hypermix_fast.ops import Score
 from hypermix_fast.ops.backend import BACKENDS, Backend
-from hypermix_fast.ops.mixing import Beta
+from hypermix_fast.ops.mixing import Beta, check_beta
 
 METHODS = {
     "plain": set(),
@@ -60,6 +60,8 @@ class TrainSettings:
         for name in ("episodes_per_step", "stages", "images_per_class"):
             if getattr(self, name) is not None:
                 check_range(name, getattr(self, name), 1)
+        check_beta("param_mix", self.param_mix)
+        check_beta("ooe_mix", self.ooe_mix)
         check_range("shrinkage", self.shrinkage, 1e-6)
         if self.finetune and self.mix_space == "feature":
             raise InputError("feature space uses cached features, so it cannot fine-tune: use input space")

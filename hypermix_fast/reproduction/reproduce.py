@@ -1,0 +1,150 @@
+"""Run every experiment, continuing where an earlier run stopped, and write the results."""
+
+from dataclasses import asdict
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from hypermix_fast.config import check_header, header
+from hypermix_fast.data import DataSource, ImageSet, open_split, open_training
+from hypermix_fast.data.cifar import SPLITS
+from hypermix_fast.devices import DeviceName, pick_device
+from hypermix_fast.errors import InputError, check_range
+from hypermix_fast.files import StrPath, atomic, check_output, read_json, write_json
+from hypermix_fast.models.backbone import Backbone
+from hypermix_fast.models.networks import describe_network, transfer_stages
+from hypermix_fast.models.sources import BackboneSource, open_backbone
+from hypermix_fast.reproduction.default_experiments import run_default
+from hypermix_fast.reproduction.paper_experiments import PaperExperiments, covariance_spectra
+from hypermix_fast.reproduction.results import summarise
+from hypermix_fast.reproduction.workbench import TESTS, Budget, Cells, Workbench
+from hypermix_fast.training.meta import BaseData
+from hypermix_fast.training.pretrain import pretrain
+from hypermix_fast.training.processes import seeded
+from hypermix_fast.training.run import check_same, describe_inputs
+from hypermix_fast.training.settings import TrainSettings
+from hypermix_fast.training.train import VALIDATION_PER_CLASS
+from hypermix_fast.training.validation import Validation, at_most
+
+RESULTS, REPORT, WORK = "results.json", "report.html", "work"
+
+
+def reproduce(
+    data: DataSource,
+    out: StrPath,
+    *,
+    backbone: BackboneSource | None = None,
+    image_size: int | None = None,
+    steps: int = 2000,
+    input_steps: int = 1000,
+    finetune_steps: int = 100,
+    episodes: int = 1000,
+    default_only: bool = False,
+    seed: int = 0,
+    device: DeviceName = "auto",
+    progress: bool = False,
+) -> dict[str, Any]:
+    """Run the paper's experiments and the default model's, and write results.json and report.html in `out`.
+
+    Without a `backbone`, the quick preset pretrains one first. The same call continues a stopped run.
+    """
+    if not find_spec("matplotlib"):
+        raise InputError("the report's figures need matplotlib: pip install matplotlib")
+    budget = Budget(steps, input_steps, finetune_steps, episodes, seed)
+    for name, value in asdict(budget).items():
+        check_range(name, value, {"episodes": 2, "seed": 0}.get(name, 1))
+    folder, target = Path(out), pick_device(device)
+    check_output(folder, allowed=(RESULTS, REPORT, WORK) if (folder / WORK).is_dir() else ())
+    (base, val), test = open_training(data, seed), open_split(data, "test")
+    assert val is not None
+    if not test.novel or (test.named and not set(test.classes).isdisjoint(base.classes + val.classes)):
+        raise InputError("reproduce needs a test split whose classes are apart from those that it trains on")
+    bench = Workbench(folder / WORK, test, budget, progress)
+    for name in ("5 shots",) if default_only else ("40% noise", "INE-INE"):
+        bench.episodes(TESTS[name], test, episodes)
+    Validation(val, 5, 5 if default_only else 10)
+
+    if backbone is None:
+        options: dict[str, Any] = {
+            "image_size": image_size,
+            "seed": seed,
+            "device": target,
+            "progress": progress,
+        }
+        backbone = pretrain(data, folder / WORK / "backbone", resume=True, **options)
+    with seeded(seed, target):
+        opened = open_backbone(backbone, image_size, base.native_size).to(target)
+    setup = asdict(budget) | describe_inputs(opened, base, val) | {"test_data": test.fingerprint()}
+    setup |= {"backbone_name": _name(opened), "benchmark": _benchmark(test)}
+    _claim_folder(bench.folder / "setup.json", setup)
+
+    val = at_most(val, VALIDATION_PER_CLASS)
+    cells: Cells = {}
+    results = header("reproduction") | {"setup": setup}
+    if not default_only:
+        plain = BaseData(opened.with_options(stages=1, mirror=False), base, val, progress)
+        results |= _run_paper(bench, plain, cells) | {"differences": _differences(budget, opened)}
+    few = at_most(base, TrainSettings().images_per_class)
+    default = BaseData(opened.with_options(stages=transfer_stages(opened)), few, val, progress)
+    cells |= run_default(bench, default, beside_paper=not default_only)
+    write_json(folder / RESULTS, results | summarise(cells, setup["benchmark"]))
+
+    from hypermix_fast.reproduction.page import render
+
+    results = read_json(folder / RESULTS)
+    with atomic(folder / REPORT) as scratch:
+        scratch.write_text(render(results), encoding="utf-8")
+    return results
+
+
+def _run_paper(bench: Workbench, data: BaseData, cells: Cells) -> dict[str, Any]:
+    results: dict[str, Any] = {"searches": [], "best_steps": {}}
+    for n_shot in (5, 10):
+        experiments = PaperExperiments(bench, data, n_shot)
+        experiments.run()
+        results["searches"] += experiments.searches
+        results["best_steps"] |= experiments.best_steps
+        for row, tests in experiments.cells.items():
+            cells.setdefault(row, {}).update(tests)
+    return results | {"spectra": bench.job("spectra", partial(covariance_spectra, bench, data))}
+
+
+def _claim_folder(path: Path, setup: dict[str, Any]) -> None:
+    if path.exists():
+        check_same(check_header(read_json(path), path, "reproduction"), setup, path.parents[1])
+    write_json(path, header("reproduction") | setup)
+
+
+def _benchmark(test: ImageSet) -> str | None:
+    """Which of the paper's data sets has these test classes. miniImageNet's are WordNet ids."""
+    if set(test.classes) == set(SPLITS["test"]):
+        return "CIFAR-FS"
+    return "miniImageNet" if len(test.classes) == 20 and "n01930112" in test.classes else None
+
+
+def _name(backbone: Backbone) -> str:
+    network = describe_network(backbone)
+    if network["kind"] != "resnet12":
+        return str(network["name"])
+    return f"ResNet-12 of widths {'/'.join(map(str, network['widths']))} with {network['pooling']} pooling"
+
+
+def _differences(budget: Budget, backbone: Backbone) -> list[str]:
+    return [
+        f"The backbone is {_name(backbone)}, as it was given. The paper's is a ResNet-12 of widths "
+        "64/160/320/640 with average pooling, pretrained for 200 epochs.",
+        f"Hypernetworks train for {budget.steps:,} steps on cached features of unaugmented images, and mix "
+        "those features. The paper trains for 10,000 steps on augmented images, and mixes the images.",
+        f'The rows marked "input space" augment and mix images as the paper does, for {budget.input_steps:,} '
+        "steps, at 5 shots only, with the settings that the feature-space search chose.",
+        "The backbone stays frozen under a hypernetwork; the paper says that fine-tuning it helps somewhat.",
+        f"ProtoNet methods fine-tune the backbone for {budget.finetune_steps:,} steps in input space, with "
+        "BatchNorm in eval mode and the hypernetwork's choices for OE and ODIN.",
+        "Every run keeps its best state on the validation classes, which may be its start.",
+        f"The search keeps the highest validation AUROC; ODIN's runs on {budget.odin_search_episodes:,} episodes.",
+        f"Tests have {budget.episodes:,} episodes; the paper's have 400. Mixed outliers are even mixes of two "
+        "images, tested at 10 shots: the paper states neither.",
+        "The default model is not in the paper. It is trained once, at 5 shots, and scores by its top logit. "
+        + ("Only its last row averages in the mirror image's features." if backbone.mirror else ""),
+    ]

@@ -1,0 +1,125 @@
+"""From per-episode figures to tables, paired comparisons and curves."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from hypermix_fast.evaluation.metrics import Estimate
+from hypermix_fast.evaluation.report import METRICS
+from hypermix_fast.reproduction import paper
+from hypermix_fast.reproduction.default_experiments import (
+    CENTRED,
+    COSINE,
+    DEFAULT,
+    STRESS_TESTS,
+    UNMIRRORED,
+    ablation_pairs,
+)
+from hypermix_fast.reproduction.paper_experiments import INPUT_ROWS
+from hypermix_fast.reproduction.workbench import NOISES, Cells
+
+_COLUMNS = {
+    "table1": [(test, metric) for test in ("5 shots", "10 shots") for metric in METRICS],
+    "table2": [(test, metric) for test in ("INE-OOE", "INE-INE") for metric in METRICS],
+    "table3": [(test, metric) for test in NOISES for metric in ("auroc", "fpr90")],
+}
+
+# What the paper says, as (better row, worse row, test, metric).
+_CLAIMS = [
+    ("MSP", "ProtoNet MSP", "5 shots", "auroc"),
+    ("MSP", "Fine-tune MSP", "5 shots", "auroc"),
+    *(("MSP", row, "5 shots", "auroc") for row in ("Entropy", "DM", "pNML")),
+    *((row, "MSP", "5 shots", "auroc") for row in ("ODIN", "OE", "OEC", "ParamMix", "OOE-Mix", "HyperMix")),
+    ("HyperMix", "MSP", "5 shots", "accuracy"),
+    *(("HyperMix", row, "5 shots", "auroc") for row in ("OE", "ParamMix", "OOE-Mix")),
+    ("HyperMix", "MSP", "10 shots", "auroc"),
+    ("OOE-Mix, input space", "MSP, input space", "5 shots", "auroc"),
+    ("HyperMix, input space", "MSP, input space", "5 shots", "auroc"),
+    ("HyperMix, input space", "OOE-Mix, input space", "5 shots", "auroc"),
+    ("OOE-Mix", "ParamMix", "INE-OOE", "auroc"),
+    ("ParamMix", "OOE-Mix", "INE-INE", "auroc"),
+    ("HyperMix", "MSP", "40% noise", "auroc"),
+]
+
+
+def summarise(cells: Cells, benchmark: str | None) -> dict[str, Any]:
+    """`benchmark` names the paper's figures to show beside ours, if the data is one of its two."""
+    comparisons = {
+        "ablation": [
+            {"row": row, "added_to": base} | _gains(cells, row, base, "5 shots")
+            for row, base in ablation_pairs(cells).items()
+        ],
+        "stress": [
+            {"test": test, "against": base} | _gains(cells, DEFAULT, base, test)
+            for test in STRESS_TESTS
+            if test in cells[DEFAULT]
+            for base in (COSINE, CENTRED)
+        ],
+    }
+    figures = {
+        row: {
+            test: {m: _estimate(values[m]) for m in METRICS}
+            for test, values in tests.items()
+            if test != "scores"
+        }
+        for row, tests in cells.items()
+    }
+    curves = {row: _curves(**tests["scores"]) for row, tests in cells.items() if "scores" in tests}
+    results = {"figures": figures, **comparisons, "curves": curves}
+    if "MSP" in cells:
+        results["tables"] = {name: _table(cells, name, benchmark) for name in _COLUMNS}
+        results["claims"] = [_claim(cells, *claim) for claim in _CLAIMS]
+    return results
+
+
+def _table(cells: Cells, name: str, benchmark: str | None) -> dict[str, Any]:
+    columns, published = _COLUMNS[name], paper.TABLES[name].get(benchmark or "", {})
+    rows = [*paper.TABLES[name]["CIFAR-FS"], *(INPUT_ROWS if name == "table1" else ()), UNMIRRORED, DEFAULT]
+    base = rows[0] if name == "table2" else "MSP"
+    gains = {
+        row: {test: _gains(cells, row, base, test)["auroc"] for test, _ in columns if test in cells[row]}
+        for row in rows
+        if row in cells
+    }
+    return {"columns": columns, "paper": published, "auroc_gain_over": base, "auroc_gains": gains}
+
+
+def _claim(cells: Cells, better: str, worse: str, test: str, metric: str) -> dict[str, Any]:
+    gain = _gains(cells, better, worse, test)[metric]
+    verdict = "unclear" if abs(gain["mean"]) <= gain["ci95"] else "held" if gain["mean"] > 0 else "reversed"
+    return {
+        "better": better,
+        "worse": worse,
+        "test": test,
+        "metric": metric,
+        "gain": gain,
+        "verdict": verdict,
+    }
+
+
+def _gains(cells: Cells, row: str, base: str | None, test: str) -> dict[str, Any]:
+    """Differences within each episode, which are far tighter than the two rows' own intervals."""
+    if base is None:
+        return {}
+    return {
+        m: _estimate(np.subtract(cells[row][test][m], cells[base][test][m])) for m in ("accuracy", "auroc")
+    }
+
+
+def _estimate(fractions: Any) -> dict[str, float]:
+    return {key: round(value, 2) for key, value in asdict(Estimate.of(np.asarray(fractions))).items()}
+
+
+def _curves(known: list[float], unknown: list[float]) -> dict[str, Any]:
+    everything = np.concatenate([known, unknown])
+    thresholds = np.append(np.quantile(everything, np.linspace(0, 1, 101)), np.inf)
+    edges = np.histogram_bin_edges(everything, 40)
+    curves = {"edges": edges.round(4).tolist()}
+    for name, scores in {"known": known, "unknown": unknown}.items():
+        accepted = 1 - np.searchsorted(np.sort(scores), thresholds) / len(scores)
+        curves |= {
+            f"{name}_accepted": accepted.round(4).tolist(),
+            name: np.histogram(scores, edges)[0].tolist(),
+        }
+    return curves
