@@ -10,10 +10,12 @@ from hypermix_fast.errors import HyperMixError
 from hypermix_fast.evaluation.torch_engine import TorchEngine
 from hypermix_fast.export import folder as files
 from hypermix_fast.export.scorer import EpisodeScorer
+from hypermix_fast.prediction.classifier import FewShotClassifier
 
 FEATURE_LIMITS = {"fp32": 1e-3, "fp16": 3e-2, "int8": 0.5}
 DRIFT_LIMIT = 0.4
 HEAD_LIMIT = 1e-3
+_CLASSIFIER_LIMIT = 1e-2  # A GPU may round fp16 differently at another batch size.
 # Episodes, support images, ways and queries. None is a size that was traced.
 _EPISODES = ((1, 1, 1, 1), (3, 10, 4, 5))
 
@@ -50,6 +52,14 @@ def check_export(scorer: EpisodeScorer, reference: TorchEngine, images: Pixels, 
     head = _head_error(scorer, reference, expected)
     _within(head, HEAD_LIMIT, "the head's outputs are off by", "of the largest logit")
     return Errors(error, drift, head)
+
+
+def check_classifier(scorer: EpisodeScorer, classifier: FewShotClassifier, images: Pixels) -> None:
+    """The single file must score as the classifier that it was made from."""
+    (got,) = scorer.graph(files.CLASSIFIER).run({"images": images[:3]}, ["score"])
+    wanted = np.array([prediction.score for prediction in classifier.predict(images[:3])])
+    error = float(np.abs(got - wanted).max() / np.abs(wanted).max(initial=1))
+    _within(error, _CLASSIFIER_LIMIT, f"the scores of {files.CLASSIFIER} are off by", "of the largest")
 
 
 def _head_error(scorer: EpisodeScorer, reference: TorchEngine, features: Floats) -> float:

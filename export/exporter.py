@@ -10,13 +10,14 @@ from onnx import ModelProto
 
 from hypermix_fast.arrays import check_finite
 from hypermix_fast.config import CHECKPOINT, CONFIG, WEIGHTS, header
-from hypermix_fast.data import DataSource
+from hypermix_fast.data import DataSource, open_classes
 from hypermix_fast.data.arrays import Pixels
 from hypermix_fast.data.images import is_path
 from hypermix_fast.errors import InputError, check_choice
 from hypermix_fast.evaluation.torch_engine import open_torch_engine
 from hypermix_fast.export import folder as files
-from hypermix_fast.export.checking import check_export
+from hypermix_fast.export.baking import bake
+from hypermix_fast.export.checking import check_classifier, check_export
 from hypermix_fast.export.fp16 import to_fp16
 from hypermix_fast.export.int8 import to_int8
 from hypermix_fast.export.report import ExportReport
@@ -29,6 +30,7 @@ from hypermix_fast.export.winograd import with_winograd
 from hypermix_fast.files import StrPath, check_output, staged, write_json
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.saving import describe, load
+from hypermix_fast.prediction.classifier import FewShotClassifier, check_aim
 from hypermix_fast.progress import note, track
 
 MAX_BYTES = 2_000_000_000  # An ONNX file holds 2 GiB at most.
@@ -67,6 +69,9 @@ def export_onnx(
         raise InputError("int8 needs images like the ones that it will see: pass --calibrate DATA")
     if support is None and threshold is not None:
         raise InputError("a threshold belongs to a classifier: pass --support DIR too")
+    check_aim(keep, threshold)
+    if support is not None:
+        open_classes(support)  # A bad folder is refused before the long work.
 
     model = _own_copy(model)
     size = model.backbone.image_size
@@ -88,7 +93,13 @@ def export_onnx(
         note("Checking it against torch", progress)
         scorer = EpisodeScorer(scratch, device=device)
         errors = check_export(scorer, reference, images, expected)
-        classes = None
+        classifier = None
+        if support is not None:
+            classifier = FewShotClassifier(scorer, progress=progress).fit(
+                support, keep=keep, threshold=threshold
+            )
+            _write(scratch, {files.CLASSIFIER: bake(graphs, scorer, classifier)}, config)
+            check_classifier(EpisodeScorer(scratch, device=device), classifier, images)
     for name in set(files.OPTIONAL) - set(config["files"]):
         (out / name).unlink(missing_ok=True)  # An earlier export's, which would answer for another model.
     return ExportReport(
@@ -101,8 +112,8 @@ def export_onnx(
         drift=errors.drift,
         head_error=errors.head,
         calibration_images=0 if calibration is None else len(calibration),
-        classes=classes,
-        threshold=threshold,
+        classes=classifier.classes if classifier else None,
+        threshold=classifier.threshold if classifier else None,
         seconds=time.perf_counter() - start,
     )
 

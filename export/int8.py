@@ -36,7 +36,7 @@ def to_int8(model: ModelProto, images: Pixels, advance: Callable[[int], None]) -
     editor = Editor(model, "int8")
     chosen, tensors = _choose(editor)
     if not chosen:
-        raise InputError("this backbone has no convolution or linear layer to run in int8")
+        raise InputError("this backbone has no convolutions or transformer layers to run in int8")
     seen = _calibrate(model, tensors, images, advance)
     grids = {name: _grid(seen[name]) for name in tensors}
     integers: dict[str, str] = {}

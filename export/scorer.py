@@ -54,6 +54,8 @@ class EpisodeScorer:
                 files.check_size(self.folder / name, config["files"][name])
         except (KeyError, TypeError) as error:
             raise InputError(f"{self.folder / CONFIG} is damaged: {error!r}") from error
+        if not (self.folder / files.WINOGRAD).exists():  # It is only faster, so it may be left behind.
+            config["files"].pop(files.WINOGRAD, None)
         self._runtime = choose_runtime(device, self.precision, threads)
         self._graphs: dict[str, Graph] = {}
         self._lock = threading.Lock()

@@ -20,7 +20,7 @@ from hypermix_fast.errors import InputError
 from hypermix_fast.export import folder as files
 from hypermix_fast.export.editing import cut, name_axes
 from hypermix_fast.models.hypermix import HyperMix
-from hypermix_fast.ops.logits import LOGIT_SCORES, class_logits, score_logits
+from hypermix_fast.ops.logits import LOGIT_SCORES, NO_RIVAL, class_logits, score_logits
 
 OPSET = 18  # From opset 22, MaxPool has no CUDA kernel.
 
@@ -59,7 +59,9 @@ class _Parts(nn.Module):
     ) -> tuple[Tensor, ...]:
         weights = self.head.weights(embedding(support, codes), labels, "torch")
         logits = class_logits(embedding(queries, vectors), weights)
-        scores = [score_logits(logits, name) for name in LOGIT_SCORES]
+        # ONNX Runtime's log-sum-exp underflows when a row starts with -inf and the rest are far below zero.
+        finite = torch.threshold(logits, NO_RIVAL, NO_RIVAL)
+        scores = [score_logits(finite, name) for name in LOGIT_SCORES]
         results = weights, logits, scores[0][1], *(score for score, _ in scores)
         return self.embed(images), *self.head(features), *results
 

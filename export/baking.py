@@ -1,0 +1,65 @@
+"""One ONNX file from images to labels, with a support set's weights and threshold inside."""
+
+import json
+
+import numpy as np
+from onnx import ModelProto, TensorProto, helper
+
+from hypermix_fast.config import FORMAT
+from hypermix_fast.data import RESIZE_RULE
+from hypermix_fast.export import folder as files
+from hypermix_fast.export.editing import Editor
+from hypermix_fast.export.scorer import EpisodeScorer
+from hypermix_fast.export.serving import class_weights
+from hypermix_fast.prediction.classifier import FewShotClassifier
+
+UNKNOWN = -1
+_OUTPUTS = {"label": TensorProto.INT64, "score": TensorProto.FLOAT, "best": TensorProto.INT64}
+
+
+def bake(graphs: dict[str, ModelProto], scorer: EpisodeScorer, classifier: FewShotClassifier) -> ModelProto:
+    """Chain the graphs that `scorer` runs, with the batch of images as the queries of one episode."""
+    backbone, hypernetwork, scoring = (
+        graphs[name] for name in (files.BACKBONE, files.HYPERNETWORK, files.QUERIES)
+    )
+    outputs = [helper.make_tensor_value_info(name, kind, ["B"]) for name, kind in _OUTPUTS.items()]
+    constants = [tensor for part in (backbone, hypernetwork, scoring) for tensor in part.graph.initializer]
+    graph = helper.make_graph([], "classifier", backbone.graph.input, outputs, constants)
+    editor = Editor(
+        helper.make_model(graph, opset_imports=backbone.opset_import, ir_version=backbone.ir_version), "baked"
+    )
+
+    one_hot = np.eye(len(classifier.classes), dtype=np.float32)[classifier.labels]
+    editor.add("Identity", class_weights(scorer, classifier.features, one_hot).numpy(), output="weights")
+    count = editor.add("Gather", editor.add("Shape", "images"), 0)
+    editor.add("Unsqueeze", editor.add("Range", 0, count, 1), [0], output="queries")
+    for node in (*backbone.graph.node, *hypernetwork.graph.node, *scoring.graph.node):
+        editor.keep(node)
+
+    # A maximum can pass over NaN. This is 0, or NaN if any logit is not finite.
+    broken = editor.add("ReduceSum", editor.add("Sub", "logits", "logits"), [2], keepdims=0)
+    editor.add("Squeeze", editor.add("Add", classifier.score, broken), [0], output="score")
+    editor.add("Squeeze", "prediction", [0], output="best")
+    known = editor.add("GreaterOrEqual", "score", _round_up(classifier.threshold))
+    editor.add("Where", known, "best", UNKNOWN, output="label")
+
+    model = editor.finish()
+    metadata = {
+        "format": str(FORMAT),
+        "classes": json.dumps(classifier.classes),
+        "unknown_label": str(UNKNOWN),
+        "score": classifier.score,
+        "threshold": repr(classifier.threshold),
+        "image_size": str(scorer.image_size),
+        "resize": RESIZE_RULE,
+        "pixels": "upright RGB, uint8, [B, H, W, 3]",
+    }
+    helper.set_model_props(model, metadata)
+    return model
+
+
+def _round_up(threshold: float) -> np.float32:
+    """The float32 that keeps the same float32 scores as `threshold` does."""
+    with np.errstate(over="ignore"):
+        nearest = np.float32(threshold)
+    return nearest if float(nearest) >= threshold else np.nextafter(nearest, np.float32(np.inf))

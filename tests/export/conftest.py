@@ -1,0 +1,115 @@
+"""Tiny models, each traced once for all of the tests and precisions that use it."""
+
+import logging
+from functools import cache
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+from hypermix_fast.data import synthetic_images
+from hypermix_fast.export import exporter
+from hypermix_fast.models.backbone import Backbone
+from hypermix_fast.models.hypermix import HyperMix
+from hypermix_fast.models.networks import resnet12_backbone, timm_backbone
+from hypermix_fast.models.resnet12 import ResNet12
+
+
+def resnet12(pooling, size, **options):
+    return resnet12_backbone(ResNet12((48, 48, 64), pooling), size).with_options(**options)
+
+
+def timm(name, **options):
+    """Tracing takes time for each layer, so one block stands for a run of like ones."""
+    backbone = timm_backbone(name, 32, pretrained=False)
+    for part in list(backbone.network.modules()):
+        if hasattr(part, "blocks"):
+            part.blocks = part.blocks[:1]
+    return backbone.with_options(**options)
+
+
+def own():
+    network = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 12))
+    model = HyperMix(Backbone(network, 8), "finetune")
+    model.head.STEPS = 3  # Its loop is unrolled.
+    return model
+
+
+# Between them, these have every head, pooling and family of backbone, and sides that 4 does not divide.
+MODELS = {
+    "average": lambda: HyperMix(resnet12("average", 16), "residual"),
+    "max": lambda: HyperMix(resnet12("max", 21, stages=3), "mlp"),
+    "early": lambda: HyperMix(resnet12("early", 32, mirror=True), "cosine"),
+    "resnet": lambda: HyperMix(timm("test_resnet", stages=3), "protonet"),
+    "convnext": lambda: HyperMix(timm("test_convnext", stages=3), "residual"),
+    "vit": lambda: HyperMix(timm("test_vit", mirror=True), "cosine"),
+    "own": own,
+}
+
+
+class Exports:
+    def __init__(self, folders):
+        self.folders = folders
+        self.images = synthetic_images(8, 8)
+        self.model, self.made = cache(self._model), cache(self._made)
+        self._graphs = {}
+
+    def _model(self, name):
+        """Left in training mode, with statistics, signs and a hypernetwork that are not the trivial ones."""
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.manual_seed(0)
+            model = MODELS[name]()
+            for key, parameter in model.named_parameters():
+                if parameter.ndim == 1 or "hypernetwork" in key:
+                    parameter += 0.1 * torch.randn_like(parameter)
+            for part in model.modules():
+                if isinstance(part, nn.BatchNorm2d):
+                    part.momentum = 1.0
+                    part.weight[::5] *= -1
+            pixels = torch.from_numpy(self.pixels(model))
+            features = model.embed(pixels)
+            if model.head.kind == "residual":
+                model.head.whiten(features, torch.from_numpy(self.images.labels))
+        return model
+
+    def pixels(self, model):
+        return self.images.load_all(model.backbone.image_size)
+
+    def export(self, name, out, **options):
+        trace = exporter.trace_model
+
+        def trace_once(model):
+            if name not in self._graphs:
+                self._graphs[name] = trace(model)
+            return dict(self._graphs[name])
+
+        with mock.patch.object(exporter, "trace_model", trace_once):
+            return exporter.export_onnx(self.model(name), out, **options)
+
+    def _made(self, name, precision):
+        out = self.folders.mktemp(f"{name}-{precision}")
+        calibrate = self.images if precision == "int8" else None
+        return out, self.export(name, out, precision=precision, calibrate=calibrate)
+
+    def folder(self, name, precision="fp32"):
+        return self.made(name, precision)[0]
+
+    def report(self, name, precision="fp32"):
+        return self.made(name, precision)[1]
+
+
+@pytest.fixture(scope="session")
+def exports(tmp_path_factory):
+    return Exports(tmp_path_factory)
+
+
+@pytest.fixture(autouse=True)
+def _no_trace_log(monkeypatch):
+    """pytest gives this logger a handler, which makes torch describe every tensor that it traces."""
+    monkeypatch.setattr("torch._logging._internal.trace_log", logging.Logger("unused"))
+
+
+@pytest.fixture(params=MODELS)
+def name(request):
+    return request.param

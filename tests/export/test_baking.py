@@ -1,0 +1,86 @@
+"""classifier.onnx, run as someone would who has only ONNX Runtime, Pillow and the file's metadata."""
+
+import json
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+from PIL import Image
+
+from hypermix_fast.data import synthetic_images, write_class_folders
+from hypermix_fast.errors import InputError
+from hypermix_fast.prediction.classifier import FewShotClassifier
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    """A support folder of three classes, and wide and tall photos of those and of three others."""
+    root, images = tmp_path_factory.mktemp("photos"), synthetic_images(6, 8)
+    chosen = (images.labels < 3) & (np.arange(48) % 8 < 5)
+    write_class_folders(images.select(np.flatnonzero(chosen)), root / "support", 32)
+    min((root / "support").iterdir()).rename(root / "support" / 'écrou "M6"')
+    for row, pixels in enumerate(images.load(np.flatnonzero(~chosen)[::2], 32)):
+        Image.fromarray(pixels).resize([(60, 48), (48, 60)][row % 2]).save(root / f"{row}.png")
+    return root / "support", sorted(root.glob("*.png"))
+
+
+def run(model, paths):
+    session = ort.InferenceSession(model, None, ["CPUExecutionProvider"])
+    metadata = session.get_modelmeta().custom_metadata_map
+    assert metadata["resize"] == "shorter side to size, antialiased bicubic, centre crop"
+    size, images = int(metadata["image_size"]), []
+    for path in paths:
+        with Image.open(path) as image:
+            width, height = (size * side // min(image.size) for side in image.size)
+            left, top = round((width - size) / 2), round((height - size) / 2)
+            resized = image.convert("RGB").resize((width, height), Image.Resampling.BICUBIC)
+            images.append(np.asarray(resized.crop((left, top, left + size, top + size))))
+    return metadata, *session.run(["label", "score", "best"], {"images": np.stack(images)})
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"), [("average", "fp32"), ("average", "int8"), ("vit", "fp16"), ("max", "fp32")]
+)
+def test_the_single_file_answers_as_the_classifier_does(exports, photos, tmp_path, name, precision):
+    support, paths = photos
+    report = exports.export(name, tmp_path, precision=precision, support=support, keep=0.7)
+    onnx.checker.check_model(tmp_path / "classifier.onnx", full_check=True)
+    metadata, labels, scores, best = run((tmp_path / "classifier.onnx").read_bytes(), paths)
+    classifier = FewShotClassifier(tmp_path).fit(support, keep=0.7)
+    wanted, classes = classifier.predict(paths), json.loads(metadata["classes"])
+
+    assert classes == report.classes == classifier.classes and 'écrou "M6"' in classes
+    assert float(metadata["threshold"]) == report.threshold == pytest.approx(classifier.threshold, abs=1e-3)
+    np.testing.assert_allclose(scores, [item.score for item in wanted], atol=2e-3, rtol=1e-3)
+    assert [classes[row] for row in best] == [item.best for item in wanted]
+    assert [None if row == -1 else classes[row] for row in labels] == [item.label for item in wanted]
+    assert -1 in labels and labels.max() >= 0
+
+
+def test_one_class_and_a_threshold_that_float32_cannot_hold(exports, photos, tmp_path):
+    one, paths = min(photos[0].iterdir()), photos[1][:1]
+    exports.export("own", tmp_path, support=one, threshold=0)
+    metadata, _, (score,), _ = run(tmp_path / "classifier.onnx", paths)
+    assert metadata["score"] == "top_logit"
+    for threshold, label in ((float(score), 0), (float(score) + 1e-12, -1)):
+        exports.export("own", tmp_path, support=one, threshold=threshold, overwrite=True)
+        assert run(tmp_path / "classifier.onnx", paths)[1].tolist() == [label]
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_features_that_are_not_finite_give_unknown(exports, photos, tmp_path, value):
+    exports.export("own", tmp_path, support=photos[0], keep=1)
+    model = onnx.load(tmp_path / "classifier.onnx")
+    assert run(model.SerializeToString(), photos[1])[1].min() >= 0
+    (bias,) = (tensor for tensor in model.graph.initializer if tensor.dims == [12])
+    bias.raw_data = np.float32([0] * 11 + [value]).tobytes()
+    _, labels, scores, _ = run(model.SerializeToString(), photos[1])
+    assert (labels == -1).all() and np.isnan(scores).all()
+
+
+def test_a_support_set_too_small_for_a_threshold_writes_nothing(exports, tmp_path):
+    write_class_folders(synthetic_images(2, 1), tmp_path / "support", 8)
+    with pytest.raises(InputError, match="threshold"):
+        exports.export("own", tmp_path / "out", support=tmp_path / "support")
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,158 @@
+"""What `export_onnx` writes, refuses and leaves alone."""
+
+import copy
+import json
+import logging
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from hypermix_fast.data import read_images, synthetic_images, write_class_folders
+from hypermix_fast.errors import InputError
+from hypermix_fast.evaluation.evaluator import evaluate
+from hypermix_fast.export import exporter, int8
+from hypermix_fast.export.checking import ExportError
+from hypermix_fast.export.exporter import export_onnx
+from hypermix_fast.export.samples import calibration_images
+from hypermix_fast.models.backbone import Backbone
+from hypermix_fast.models.hypermix import HyperMix
+from hypermix_fast.models.networks import resnet12_backbone
+from hypermix_fast.models.resnet12 import ResNet12
+
+
+def test_an_export_is_silent_and_changes_nothing(tmp_path, capfd):
+    model = HyperMix(resnet12_backbone(ResNet12([4]), 8).with_options(mirror=True), "cosine").train()
+    state, random, filters = copy.deepcopy(model.state_dict()), torch.get_rng_state(), list(warnings.filters)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        report = export_onnx(model, tmp_path / "out")
+    assert (capfd.readouterr(), caught) == (("", ""), [])
+    assert all(part.training for part in model.modules()) and model.backbone.mirror
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random)
+    assert (warnings.filters, logging.root.manager.disable) == (filters, 0)
+
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {*report.files, "config.json"}
+    config = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert (config["kind"], config["precision"], config["mirror"]) == ("export", "fp32", True)
+    assert json.loads(json.dumps(report.to_dict()))["feature_error"] == report.feature_error < 1e-5
+    assert "backbone.onnx" in str(report)
+
+
+@pytest.mark.parametrize("options", [{}, {"detector": "pnml"}, {"outliers": "ine-ooe", "detector": "energy"}])
+def test_the_meta_test_agrees_with_torch(exports, options):
+    options = {"episodes": 3, "n_way": 2, "n_shot": 2} | options
+    images = synthetic_images(8, 24, 16)
+    ours, theirs = (
+        evaluate(m, images, **options) for m in (exports.folder("average"), exports.model("average"))
+    )
+    assert ours.engine.startswith("onnxruntime ")
+    for metric in ("accuracy", "auroc"):
+        # Mixed images are rounded to uint8, which may swap a close pair of scores.
+        limit = 1 if "outliers" in options else 1e-6
+        assert ours.to_dict()[metric]["mean"] == pytest.approx(theirs.to_dict()[metric]["mean"], abs=limit)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"precision": "int4"}, "precision must be one of"),
+        ({"precision": "int8"}, "--calibrate"),
+        ({"precision": "int8", "device": "cuda"}, "no int8 convolutions"),
+        ({"calibrate": "photos"}, "only int8"),
+        ({"threshold": 0.5}, "--support"),
+        ({"keep": 90}, "keep is a share"),
+        ({"support": "no-such-folder"}, "does not exist"),
+        ({"device": "tpu"}, "auto, cpu, cuda"),
+        ({}, "no such model folder"),
+    ],
+)
+def test_bad_arguments_are_refused_before_the_model_is_opened(tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        export_onnx(tmp_path / "missing", tmp_path / "out", **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_other_files_and_saved_models_are_not_overwritten(exports, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(InputError, match="not empty"):
+        export_onnx("missing", tmp_path)
+    exports.model("average").save(tmp_path / "model")
+    with pytest.raises(InputError, match="holds a saved model"):
+        export_onnx(tmp_path / "model", tmp_path / "model", overwrite=True)
+
+
+def test_overwriting_leaves_no_graph_of_the_old_model(exports, tmp_path):
+    assert "backbone-cpu.onnx" in exports.export("average", tmp_path).files
+    (tmp_path / "notes.txt").write_text("mine")
+    report = exports.export("own", tmp_path, overwrite=True)
+    assert {path.name for path in tmp_path.iterdir()} == {*report.files, "config.json", "notes.txt"}
+
+
+class DiffersWhenTraced(nn.Module):
+    def forward(self, x):
+        return x + torch.compiler.is_exporting()
+
+
+class BranchesOnData(nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+
+@pytest.mark.parametrize(
+    ("network", "error", "message"),
+    [(DiffersWhenTraced, ExportError, "features are off by"), (BranchesOnData, InputError, "cannot export")],
+)
+def test_a_model_that_does_not_export_faithfully_is_refused(tmp_path, network, error, message):
+    with pytest.raises(error, match=message):
+        export_onnx(HyperMix(Backbone(network(), 4), "cosine"), tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_wrong_head_is_refused(exports, tmp_path, monkeypatch):
+    exports.folder("own")
+    monkeypatch.setattr(exports.model("own").head, "STEPS", 4)  # The graph was traced with fewer.
+    with pytest.raises(ExportError, match="the head's outputs are off"):
+        exports.export("own", tmp_path)
+
+
+def test_a_wrong_winograd_graph_is_refused(exports, tmp_path, monkeypatch):
+    exports.folder("average")
+    monkeypatch.setattr("hypermix_fast.export.winograd.OUTPUT", torch.ones(16, 36))
+    with pytest.raises(ExportError, match="features are off by"):
+        exports.export("average", tmp_path)
+
+
+def test_broken_int8_is_refused_and_the_old_export_stays(exports, tmp_path, monkeypatch):
+    report = exports.export("average", tmp_path, precision="int8", calibrate=exports.images)
+    assert 0 < report.drift < 0.2 and f"{report.drift:.1%}" in str(report)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    monkeypatch.setattr(int8, "WEIGHT_LIMIT", 2)
+    with pytest.raises(ExportError, match=r"int8 .*export it in fp16"):
+        exports.export("average", tmp_path, precision="int8", calibrate=exports.images, overwrite=True)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_model_too_large_for_onnx_is_refused(exports, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporter, "MAX_BYTES", 1000)
+    with pytest.raises(InputError, match="past the limit"):
+        export_onnx(exports.model("own"), tmp_path)
+
+
+def test_calibration_uses_the_training_split_and_checks_on_other_images():
+    train = np.arange(20, dtype=np.uint8)[:, None, None, None] * np.ones((8, 8, 3), np.uint8)
+    data = {"train": (train, np.arange(20) % 2), "test": (train + 100, np.arange(20) % 2)}
+    first, second = (set(part.ravel().tolist()) for part in calibration_images(data, 8))
+    assert first | second == set(range(20)) and first.isdisjoint(second)
+    with pytest.raises(InputError, match="at least 8 images"):
+        calibration_images((train[:7], np.arange(7) % 2), 8)
+
+
+def test_calibration_takes_a_plain_folder_of_photos(exports, tmp_path):
+    write_class_folders(exports.images.select(np.arange(8)), tmp_path, 8)
+    (folder,) = tmp_path.iterdir()
+    found = np.concatenate(calibration_images(folder, 8))
+    assert sorted(map(bytes, found)) == sorted(map(bytes, read_images(list(folder.iterdir()), 8)))
