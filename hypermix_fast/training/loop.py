@@ -32,7 +32,9 @@ def fit(objective: Objective, run: Run, seed: int, *, validate_start: bool) -> d
             loop.restore(*run.checkpoint)
         elif validate_start:
             loop.start = loop.validate()
-        loop.train()
+        if loop.step < objective.steps:
+            objective.load()
+            loop.train()
     objective.load_state_dict(loop.best_weights)
     return {"start": loop.start, "best": loop.best}
 

@@ -102,6 +102,9 @@ class MetaObjective(Objective):
     def features(self) -> Tensor:
         return torch.from_numpy(self.data.train_features).to(self.device)
 
+    def load(self) -> object:
+        return self.feed if self.settings.mix_space == "input" else self.features
+
     def draw(self, step: int, rng: np.random.Generator, generator: Generator) -> Batch:
         count, settings = self.batch_size, self.settings
         episodes = self.sampler.sample(count, rng)

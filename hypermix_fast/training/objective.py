@@ -28,6 +28,10 @@ class Objective(nn.Module):
     validations: int
     capturable = True  # False if `forward` runs a caller's module, which may wait for the host
 
+    def load(self) -> object:
+        """Fetch the training data now, so that the wait is not part of the first step."""
+        raise NotImplementedError
+
     def draw(self, step: int, rng: np.random.Generator, generator: Generator) -> Batch:
         raise NotImplementedError
 

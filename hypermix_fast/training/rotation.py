@@ -61,7 +61,7 @@ PRESETS = {
     "quick": PretrainSettings(
         widths=(32, 64, 128, 256),
         pooling="early",
-        epochs=5.5,
+        epochs=4.5,
         batch_size=128,
         optimizer="muon",
         learning_rate=0.08,
@@ -134,6 +134,9 @@ class RotationObjective(Objective):
         total = self.steps * self.batch_size * (4 if settings.all_turns else 1)
         bf16 = use_bf16(settings.precision, backbone.mean.device)
         return ImageFeed(pixels, backbone, bf16=bf16, reflect=settings.reflect, total_images=total)
+
+    def load(self) -> object:
+        return self.feed
 
     def phase(self, step: int) -> int:
         """1 while images are halved in size, which makes a step several times cheaper."""
