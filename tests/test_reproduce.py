@@ -11,12 +11,25 @@ from tests import tiny
 pytest.importorskip("matplotlib")
 
 DATA = tiny.splits(18, (7, 6, 10))
-BUDGET = {"steps": 1, "input_steps": 1, "finetune_steps": 1, "episodes": 4, "device": "cpu"}
+BUDGET = {
+    "steps": 1,
+    "search_steps": 1,
+    "input_steps": 1,
+    "finetune_steps": 1,
+    "episodes": 4,
+    "device": "cpu",
+}
 
 
 @pytest.fixture(autouse=True)
 def few_validation_episodes(monkeypatch):
     monkeypatch.setattr("hypermix_fast.training.validation.EPISODES", 10)
+    settings = workbench.train_settings
+
+    def brief(preset, size, changes):
+        return settings(preset, size, {"steps": 8} | changes)
+
+    monkeypatch.setattr(workbench, "train_settings", brief)
 
 
 def test_a_stopped_run_continues_and_fills_every_table(tmp_path, monkeypatch):
@@ -58,7 +71,7 @@ def test_the_default_row_is_what_train_and_evaluate_give(tmp_path):
     results = hm.reproduce(
         DATA, tmp_path, backbone=tiny.backbone(), default_only=True, **BUDGET | {"episodes": 50}
     )
-    report = hm.evaluate(hm.train(DATA, tiny.backbone(), device="cpu"), DATA, episodes=50)
+    report = hm.evaluate(hm.train(DATA, tiny.backbone(), steps=8, device="cpu"), DATA, episodes=50)
     assert results["figures"]["Default model"]["5 shots"]["auroc"]["mean"] == pytest.approx(
         report.auroc.mean, abs=0.01
     )

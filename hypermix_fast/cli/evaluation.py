@@ -55,10 +55,11 @@ def reproduce(
         str | None, Option(help="As for train. Default: pretrain the quick preset first.")
     ] = None,
     image_size: ImageSize = None,
-    steps: Annotated[int, Option(help="Steps a method in feature space.")] = 2000,
-    input_steps: Annotated[int, Option(help="Steps a method in input space.")] = 1000,
-    finetune_steps: Annotated[int, Option(help="Steps a ProtoNet method.")] = 100,
-    episodes: Annotated[int, Option(help="Episodes a test.")] = 1000,
+    steps: Annotated[int, Option(help="Steps a method in feature space.")] = 10_000,
+    search_steps: Annotated[int, Option(help="Steps a candidate of the grid search.")] = 2000,
+    input_steps: Annotated[int, Option(help="Steps a method in input space.")] = 500,
+    finetune_steps: Annotated[int, Option(help="Steps a ProtoNet method.")] = 50,
+    episodes: Annotated[int, Option(help="Episodes a test.")] = 600,
     default_only: Annotated[
         bool, Option("--default-only", help="Only the default model's ablation.")
     ] = False,
@@ -67,7 +68,12 @@ def reproduce(
 ) -> None:
     """Run the paper's experiments and write a report. Run it again to continue."""
     budget = given(
-        steps=steps, input_steps=input_steps, finetune_steps=finetune_steps, episodes=episodes, seed=seed
+        steps=steps,
+        search_steps=search_steps,
+        input_steps=input_steps,
+        finetune_steps=finetune_steps,
+        episodes=episodes,
+        seed=seed,
     )
     options = given(backbone=backbone, image_size=image_size, default_only=default_only, device=device)
     hm.reproduce(data, out, progress=True, **budget, **options)

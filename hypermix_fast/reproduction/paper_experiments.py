@@ -75,7 +75,8 @@ class PaperExperiments:
         return self.bench.train(self.data, "paper", **shared | self.chosen | changes)
 
     def _try(self, method: str, changes: dict[str, Any]) -> Any:
-        return self._train({"method": method} | changes).history["validation"]["best"]["auroc"]
+        changes = changes | {"method": method, "steps": self.bench.budget.search_steps}
+        return self._train(changes).history["validation"]["best"]["auroc"]
 
     def _choose(self, row: str, setting: str, candidates: Any, aurocs: list[float], published: Any) -> Any:
         best = candidates[int(np.argmax(aurocs))]

@@ -36,10 +36,11 @@ def reproduce(
     *,
     backbone: BackboneSource | None = None,
     image_size: int | None = None,
-    steps: int = 2000,
-    input_steps: int = 1000,
-    finetune_steps: int = 100,
-    episodes: int = 1000,
+    steps: int = 10_000,
+    search_steps: int = 2000,
+    input_steps: int = 500,
+    finetune_steps: int = 50,
+    episodes: int = 600,
     default_only: bool = False,
     seed: int = 0,
     device: DeviceName = "auto",
@@ -51,7 +52,7 @@ def reproduce(
     """
     if not find_spec("matplotlib"):
         raise InputError("the report's figures need matplotlib: pip install matplotlib")
-    budget = Budget(steps, input_steps, finetune_steps, episodes, seed)
+    budget = Budget(steps, search_steps, input_steps, finetune_steps, episodes, seed)
     for name, value in asdict(budget).items():
         check_range(name, value, {"episodes": 2, "seed": 0}.get(name, 1))
     folder, target = Path(out), pick_device(device)
@@ -142,7 +143,8 @@ def _differences(budget: Budget, backbone: Backbone) -> list[str]:
         f"ProtoNet methods fine-tune the backbone for {budget.finetune_steps:,} steps in input space, with "
         "BatchNorm in eval mode and the hypernetwork's choices for OE and ODIN.",
         "Every run keeps its best state on the validation classes, which may be its start.",
-        f"The search keeps the highest validation AUROC; ODIN's runs on {budget.odin_search_episodes:,} episodes.",
+        f"The search keeps the highest validation AUROC after {budget.search_steps:,} steps in feature space. "
+        f"ODIN's runs on {budget.odin_search_episodes:,} episodes.",
         f"Tests have {budget.episodes:,} episodes; the paper's have 400. Mixed outliers are even mixes of two "
         "images, tested at 10 shots: the paper states neither.",
         "The default model is not in the paper. It is trained once, at 5 shots, and scores by its top logit. "

@@ -48,6 +48,7 @@ _SCORED_EPISODES = 1000
 @dataclass(frozen=True)
 class Budget:
     steps: int  # a method, in feature space
+    search_steps: int  # a candidate of the grid search
     input_steps: int  # a method, in input space with the backbone frozen
     finetune_steps: int  # a ProtoNet method, which trains the backbone
     episodes: int
