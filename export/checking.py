@@ -47,7 +47,7 @@ def check_export(scorer: EpisodeScorer, reference: TorchEngine, images: Pixels, 
     if precision == "int8":
         # Features share a large common part, beside which a ruinous error can look small.
         exact, rough = (reference.encode(features)[1].numpy() for features in (expected, results[1]))
-        drift = float(np.linalg.norm(rough - exact) / max(np.linalg.norm(exact - exact.mean(0)), 1e-12))
+        drift = float(np.linalg.norm(rough - exact) / (np.linalg.norm(exact - exact.mean(0)) + 1e-12))
         _within(drift, DRIFT_LIMIT, "int8 moves an image by", "of the spread between images" + advice)
     head = _head_error(scorer, reference, expected)
     _within(head, HEAD_LIMIT, "the head's outputs are off by", "of the largest logit")

@@ -65,7 +65,9 @@ def export_onnx(
     choose_runtime(device, precision)
     if precision != "int8" and calibrate is not None:
         raise InputError(f"only int8 is calibrated, and the precision is {precision}")
-    if precision == "int8" and calibrate is None and support is None:
+    if precision == "int8" and calibrate is None:
+        calibrate = support
+    if precision == "int8" and calibrate is None:
         raise InputError("int8 needs images like the ones that it will see: pass --calibrate DATA")
     if support is None and threshold is not None:
         raise InputError("a threshold belongs to a classifier: pass --support DIR too")
@@ -75,8 +77,8 @@ def export_onnx(
 
     model = _own_copy(model)
     size = model.backbone.image_size
-    if precision == "int8":
-        calibration, images = calibration_images(support if calibrate is None else calibrate, size)
+    if calibrate is not None:
+        calibration, images = calibration_images(calibrate, size)
     else:
         calibration, images = None, check_images(size)
     reference = open_torch_engine(model, "cpu", None, None, "fp32")

@@ -1,6 +1,5 @@
 """Tiny models, each traced once for all of the tests and precisions that use it."""
 
-import logging
 from functools import cache
 from unittest import mock
 
@@ -102,12 +101,6 @@ class Exports:
 @pytest.fixture(scope="session")
 def exports(tmp_path_factory):
     return Exports(tmp_path_factory)
-
-
-@pytest.fixture(autouse=True)
-def _no_trace_log(monkeypatch):
-    """pytest gives this logger a handler, which makes torch describe every tensor that it traces."""
-    monkeypatch.setattr("torch._logging._internal.trace_log", logging.Logger("unused"))
 
 
 @pytest.fixture(params=MODELS)
