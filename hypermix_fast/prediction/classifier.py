@@ -117,7 +117,7 @@ class FewShotClassifier:
             rows = [example]
         else:
             path = Path(example).resolve()
-            rows = [row for row, name in enumerate(self.names) if Path(name).resolve() == path]
+            rows = [row for row, file in self._files().items() if file == path]
             if not rows:
                 raise InputError(f"{example} is not in the support set")
         return self._change(self._state.examples.without(np.array(rows)))
@@ -131,7 +131,7 @@ class FewShotClassifier:
         if keep is not None:
             check_aim(keep, None)
         elif unknown is None:
-            keep = state.keep
+            keep = state.keep if state.keep < 1 else DEFAULT_KEEP
         others = None if unknown is None else self._scores(unknown, "unknown")
         result = calibrate_scores(self._scores(known, "known"), others, keep)
         self._fitted = state._replace(
@@ -213,8 +213,11 @@ class FewShotClassifier:
             raise InputError("the classifier has no classes yet: call fit first")
         return self._fitted
 
+    def _files(self) -> dict[int, Path]:
+        return {row: path.resolve() for row, path in enumerate(map(Path, self.names)) if path.is_absolute()}
+
     def _scores(self, images: ImageSource, kind: str) -> Floats:
-        predictions, own = self.predict(images), {Path(name).resolve() for name in self.names}
+        predictions, own = self.predict(images), set(self._files().values())
         if not predictions:
             raise InputError(f"there are no {kind} examples")
         for path in (item.path for item in predictions if item.path and Path(item.path).resolve() in own):

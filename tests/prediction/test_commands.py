@@ -1,0 +1,189 @@
+import csv
+import io
+import json
+import os
+import re
+import sys
+from html.parser import HTMLParser
+
+import pytest
+from typer.testing import CliRunner
+
+from hypermix_fast import InputError, doctor
+from hypermix_fast.cli import app
+from hypermix_fast.data import Failure
+from hypermix_fast.prediction import contact_sheet
+from hypermix_fast.prediction.classifier import Prediction
+from hypermix_fast.prediction.contact_sheet import ContactSheet
+from hypermix_fast.prediction.text import csv_lines, printable, table_lines
+
+CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]")
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self.text += data
+
+    def values(self, attribute):
+        return [attrs[attribute] for _, attrs in self.tags if attribute in attrs]
+
+
+def run(*args):
+    return CliRunner().invoke(app, list(map(str, args)))
+
+
+@pytest.fixture
+def new(tmp_path, write):
+    write(tmp_path / "new" / "deep", "other", 1, seed=1)
+    write(tmp_path / "new", "red", 1, seed=1)
+    (tmp_path / "new" / "README.txt").write_text("not an image")
+    return tmp_path / "new"
+
+
+@pytest.fixture
+def predict(model, support):
+    return lambda *args: run("predict", model, "--support", support, *args)
+
+
+def test_the_three_formats_agree(predict, new, classifier):
+    expected = classifier.predict(new)
+    assert [answer.label for answer in expected] == ["red", None]
+    lines = predict(new, "--json", "--keep", 0.999).stdout.splitlines()
+    assert [json.loads(line) for line in lines] == [answer._asdict() for answer in expected]
+    rows = list(csv.reader(io.StringIO(predict(new, "--csv", "--keep", 0.999).stdout)))
+    assert rows == [["path", "label", "best", "score"], *([p, x or "", b, str(s)] for p, x, b, s in expected)]
+    table = [line.split() for line in predict(new, "--keep", 0.999).stdout.splitlines()[1:]]
+    assert table == [[x or "(unknown)", b, f"{s:.3f}", p] for p, x, b, s in expected]
+
+
+def test_a_bad_image_is_named_and_the_rest_are_answered(predict, new, tmp_path):
+    (new / "cut.png").write_bytes((new / "red0.png").read_bytes()[:200])
+    result = predict(new, "--json", "--report", tmp_path / "sheet.html")
+    assert result.exit_code == 1
+    assert "1 of 3 images" in str(result.exception)
+    assert f"cannot read {new / 'cut.png'}" in result.stderr
+    assert len(result.stdout.splitlines()) == 2
+    assert "cut.png" in (tmp_path / "sheet.html").read_text()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other file systems refuse such names")
+def test_names_stay_text(predict, support, new, tmp_path):
+    name, file = '=1+1 <img src=x>"é日本\x1b[2J\u202e', os.fsdecode(b'\xff"><b>\n\r.png')
+    (support / "red").rename(support / name)
+    (new / "red0.png").rename(new / file)
+    first = json.loads(predict(new, "--json").stdout.splitlines()[0])
+    assert (first["path"], first["best"]) == (str(new / file), name)
+
+    table, sheet = predict(new, "--report", tmp_path / "a.html").stdout, predict(new, "--csv").stdout
+    html = (tmp_path / "a.html").read_text()
+    shown = r'=1+1 <img src=x>"é日本\x1b[2J\u202e'
+    for output in (table, sheet):
+        assert len(output.splitlines()) == 3
+    assert not CONTROLS.search(table + sheet + html)
+    assert shown in table
+    assert list(csv.reader(io.StringIO(sheet)))[1][::2] == [rf'{new}/\udcff"><b>\n\r.png', f"'{shown}"]
+    page = Page(html)
+    assert shown in page.text
+    assert rf'{new}/\udcff"><b>\n\r.png' in page.values("title")
+    assert {source[:22] for source in page.values("src")} == {"data:image/jpeg;base64"}
+
+    (support / name / "bad.png").write_text("no")
+    assert f"{shown}/bad.png" in str(predict(new).exception)
+
+
+@pytest.mark.parametrize("name", ["=A1", "+1", "-1", "@x", " =A1"])
+def test_no_csv_cell_is_a_formula(name):
+    assert list(csv.reader(csv_lines([Prediction(name, name, name, -1.5)])))[1] == [f"'{name}"] * 3 + ["-1.5"]
+
+
+def test_ordinary_names_are_untouched_and_line_up():
+    for name in ("007", "crème brûlée", "日本\u3000語", "a\\b", "👩\u200d🔬"):
+        assert printable(name) == name
+    lines = list(
+        table_lines([Prediction("p", name, name, 1.0) for name in ("日本", "abcd")], ["日本", "abcd"])
+    )
+    assert lines[1].replace("日本", "abcd") == lines[2]
+
+
+def test_the_sheet_stays_bounded_and_starts_at_the_closest_call(classifier, monkeypatch):
+    monkeypatch.setattr(contact_sheet, "CLASS_IMAGES", 2)
+    sheet = ContactSheet(classifier.set_threshold(0.25))
+    for i in range(-50_000, 50_000):
+        sheet.add(Prediction(f"{i}.png", "red" if i > 0 else None, "red", i))
+        sheet.add(Failure(i, "bad.png", "damaged"))
+    html = sheet.html()
+    page = Page(html)
+    assert page.values("title")[:4] == ["0.png", "1.png", "-1.png", "2.png"]
+    for text in ("Class red (49,999)", "Unknown (50,001)", "Not readable (100,000)", "the 1 classes"):
+        assert text in page.text
+    assert len(html) < 50_000
+
+
+def test_the_sheet_points_out_a_mislabelled_image(classifier, write, tmp_path):
+    classifier.add(write(tmp_path / "stray", "blue", 1, seed=4), "red")
+    assert "looks like blue" in ContactSheet(classifier).html()
+
+
+def test_calibration_works_with_one_image_a_class(model, write, tmp_path):
+    write(tmp_path / "one", "red", 1)
+    write(tmp_path / "yes", "red", 3, seed=1)
+    write(tmp_path / "no", "other", 3)
+    command = "predict", model, "--support", tmp_path / "one", tmp_path / "yes", tmp_path / "no", "--json"
+    assert "too small to set a threshold" in str(run(*command).exception)
+    result = run(*command, "--known", tmp_path / "yes", "--unknown", tmp_path / "no")
+    assert [json.loads(line)["label"] for line in result.stdout.splitlines()] == ["one"] * 3 + [None] * 3
+    assert "keeps 100% of the known examples and rejects 100%" in result.stderr
+
+
+def test_a_saved_classifier_needs_no_support(classifier, new, tmp_path):
+    classifier.save(tmp_path / "saved")
+    for options, labels in {(): ["red", None], ("--threshold", 11): [None, None]}.items():
+        lines = run("predict", tmp_path / "saved", new, "--json", *options).stdout.splitlines()
+        assert [json.loads(line)["label"] for line in lines] == labels
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([], "pass --support"),
+        (["nowhere"], "nowhere does not exist"),
+        (["--support", "nowhere"], "nowhere does not exist"),
+        (["--known", "nowhere"], "nowhere does not exist"),
+        (["--json", "--csv"], "choose one"),
+        (["--keep", "90"], "keep is a share"),
+        (["--keep", "0.8", "--threshold", "1"], "cannot go with"),
+        (["--unknown", "."], "needs --known"),
+        (["--report", "photo.jpg"], "ends in .html"),
+    ],
+)
+def test_mistakes_are_refused_before_the_model_loads(new, options, message):
+    error = run("predict", "no-model", new, *options).exception
+    assert isinstance(error, InputError)
+    assert message in str(error)
+
+
+def test_doctor_reports_what_runs():
+    result = run("doctor", "--device", "cpu")
+    assert result.exit_code == 0
+    for line in ("saved models +torch on cpu", "ops back end +torch", "exported models +onnxruntime CPU"):
+        assert re.search(line, result.stdout)
+    absent = run("doctor", "--device", "cuda:99")
+    assert absent.exit_code == 1
+    assert "cannot use CUDA" in absent.stdout
+
+
+def test_doctor_says_how_to_fix_an_install(monkeypatch):
+    monkeypatch.setattr(doctor, "_version", lambda name: None if name in ("torch", "timm") else "1.0")
+    monkeypatch.setitem(sys.modules, "hypermix_fast.export.runtime", None)
+    result = run("doctor")
+    assert result.exit_code == 1
+    for text in ("fix: pip install timm", "overwrite each other", "cannot run: ModuleNotFoundError"):
+        assert text in result.stdout
