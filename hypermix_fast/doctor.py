@@ -110,7 +110,7 @@ def _onnxruntime(name: str) -> Iterator[Finding]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         runtime = Runtime(name)
-        (result,) = runtime.open(_RELU).run({"x": np.float32([-1])}, ["y"])
+        (result,) = runtime.open(_RELU).run({"x": np.array([-1], np.float32)}, ["y"])
     if result != 0:
         raise RuntimeError("a test graph gave the wrong answer")
     fix = "; ".join(str(warning.message) for warning in caught)

@@ -52,7 +52,7 @@ def score_images(support: Support, images: Any) -> Iterator[Scored | Failure]:
         results: dict[int, Scored | Failure] = {failure.position: failure for failure in batch.failures}
         if batch.sources:
             features = engine.embed(batch.pixels)
-            finite = np.isfinite(features).all(1)
+            finite = np.asarray(np.isfinite(features).all(1))
             scores, best = support.classify(np.where(finite[:, None], features, 0))
             for row, (position, source) in enumerate(zip(batch.positions, batch.sources, strict=True)):
                 results[position] = (

@@ -53,7 +53,7 @@ class Support:
 
     def folds(self, shift: Indices | int = 0) -> Indices:
         """Deal each class into folds, with the numbers moved back by `shift` in a circle."""
-        return (self.places - shift) % np.minimum(self.sizes, MAX_FOLDS)[self.labels]
+        return np.asarray((self.places - shift) % np.minimum(self.sizes, MAX_FOLDS)[self.labels])
 
     def classify(self, queries: Floats, output: str | None = None) -> tuple[Floats, Indices]:
         """Features [Q, D] -> (scores [Q], classes [Q])."""
