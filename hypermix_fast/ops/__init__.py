@@ -1,6 +1,7 @@
 """The batched ops: each has a torch formula and a fused Triton kernel behind one function."""
 
 from hypermix_fast.ops.aggregate_codes import aggregate_codes
+from hypermix_fast.ops.augment_images import augment_images, draw_augmentation
 from hypermix_fast.ops.backend import Backend
 from hypermix_fast.ops.episode_mixup import episode_mixup
 from hypermix_fast.ops.logits import (
@@ -19,7 +20,9 @@ __all__ = [
     "LogitScore",
     "Score",
     "aggregate_codes",
+    "augment_images",
     "class_logits",
+    "draw_augmentation",
     "episode_mixup",
     "normalize_weights",
     "score_episodes",

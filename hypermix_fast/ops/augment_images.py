@@ -3,11 +3,22 @@
 import torch
 from torch import Generator, Tensor
 
-from hypermix_fast.ops.backend import Backend
-from hypermix_fast.ops.checks import check_indices, signature
+from hypermix_fast.errors import InputError, check_choice
+from hypermix_fast.ops.backend import Backend, use_triton
+from hypermix_fast.ops.checks import FLOATS, check_indices, has_values, signature
+from hypermix_fast.ops.fused import launcher
+from hypermix_fast.ops.precision import widen
 
-_check = signature(images="n H W 3: uint8", index="B: index", params="B 7", mean="3", std="3")
-_LUMA = (0.2989, 0.587, 0.114)
+_IMAGES = "n H>0 H 3: uint8"
+_check = signature(images=_IMAGES, index="B: index", params="B 7", mean="3", std="3")
+_check_pairs = signature(images=_IMAGES, index="B 2: index", params="B 2 7", mean="3", std="3", lam="B")
+_forward = launcher(
+    "augment_images.forward",
+    "Tensor images, Tensor index, Tensor params, Tensor mean, Tensor std, Tensor? lam, bool reflect, "
+    "Tensor(a!) out",
+)
+_PARAMS = "offset down", "offset right", "flip", "turns", "brightness", "contrast", "saturation"
+_LUMA = 0.2989, 0.587, 0.114
 
 
 def draw_augmentation(count: int, padding: int, jitter: float, generator: Generator | None = None) -> Tensor:
@@ -27,33 +38,102 @@ def augment_images(
     mean: Tensor,
     std: Tensor,
     *,
+    lam: Tensor | None = None,
     reflect: bool = False,
     dtype: torch.dtype = torch.float32,
     backend: Backend = "auto",
 ) -> Tensor:
-    """Gather, crop, flip, jitter, turn and normalise.
+    """Gather, crop, flip, jitter, turn, mix and normalise. The result has no gradient.
 
-    images [n, H, W, 3], index [B], params [B, 7], mean and std [3] in 0..255 -> [B, 3, H, W], channels last.
+    images [n, H, H, 3], index [B], params [B, 7], mean and std [3] in 0..255 -> [B, 3, H, H], channels last.
     A row of `params` is the crop's offset down and right, a flip (0 or 1), anticlockwise quarter turns,
     and factors for brightness, contrast and saturation. Padding is black, or mirrored with `reflect`.
+    With `lam` [B], index [B, 2] and params [B, 2, 7] describe pairs, and the first of a pair has weight lam.
     """
-    _check(images, index, params, mean, std)
-    check_indices("index", index, len(images))
-    size = images.shape[1]
-    down, right, flip, turns = params[:, :4].long().T[..., None, None]
-    steps = torch.arange(size, device=images.device)
-    y, x = steps[:, None], steps[None, :]
-    y, x = torch.where(turns % 2 == 1, x, y), torch.where(turns % 2 == 1, size - 1 - y, x)
-    y, x = torch.where(turns >= 2, size - 1 - y, y), torch.where((turns >= 2) ^ (flip == 1), size - 1 - x, x)
-    y, x = y + down, x + right
-    rows, columns = (size - 1 - (size - 1 - place.abs()).abs() for place in (y, x))
-    pixels = images[index[:, None, None], rows, columns].float()
+    if lam is None:
+        _check(images, index, params, mean, std)
+        index, params = index.unsqueeze(1), params.unsqueeze(1)
+    else:
+        _check_pairs(images, index, params, mean, std, lam)
+    check_choice("dtype", dtype, FLOATS)
+    check_indices("index", index, images.shape[0])
+    if has_values(params):
+        _check_values(params, std, images.shape[1])
+    out = images.new_empty(index.shape[0], *images.shape[1:], dtype=dtype)
+    with torch.no_grad():
+        if use_triton(backend, params, mean, std, out, *([] if lam is None else [lam])):
+            _forward(images, index, params, mean, std, lam, reflect, out)
+        else:
+            _formula(images, index, widen(params), mean, std, lam, reflect, out)
+    return out.permute(0, 3, 1, 2)
+
+
+def _check_values(params: Tensor, std: Tensor, size: int) -> None:
+    params = widen(params).flatten(0, 1)
+    low = params.new_tensor([1 - size, 1 - size, 0, 0, 0, 0, 0])
+    high = params.new_tensor([size - 1, size - 1, 1, 3, torch.inf, torch.inf, torch.inf])
+    good = (params >= low) & (params <= high) & params.isfinite()
+    good[:, :4] &= params[:, :4].frac() == 0
+    if not good.all():
+        row, column = good.logical_not().nonzero()[0].tolist()
+        rule = f"whole, from {low[column]:g} to {high[column]:g}" if column < 4 else "finite and not negative"
+        raise InputError(f"the {_PARAMS[column]} in params must be {rule}, not {params[row, column]:g}")
+    if not std.min() > 0:
+        raise InputError(f"std must be positive, not {std.tolist()}")
+
+
+def _formula(
+    images: Tensor,
+    index: Tensor,
+    params: Tensor,
+    mean: Tensor,
+    std: Tensor,
+    lam: Tensor | None,
+    reflect: bool,
+    out: Tensor,
+) -> None:
+    """Works on planes [B, 3, H * H]: along an axis of three channels no step would use the vector units."""
+    params = params.flatten(0, 1)
+    places, inside = _sources(params, images.shape[1])
+    planes = images.index_select(0, index.flatten()).flatten(1, 2).mT
+    planes = planes.gather(2, places.expand(-1, 3, -1)).to(params.dtype)
     if not reflect:
-        pixels = pixels * ((rows == y) & (columns == x))[..., None]
-    brightness, contrast, saturation = params[:, 4:].T[..., None, None, None]
-    luma = pixels.new_tensor(_LUMA)
-    pixels = (pixels * brightness).clamp(0, 255)
-    grey = (pixels * luma).sum(-1, keepdim=True).mean((1, 2), keepdim=True)
-    pixels = grey.lerp(pixels, contrast).clamp(0, 255)
-    pixels = (pixels * luma).sum(-1, keepdim=True).lerp(pixels, saturation).clamp(0, 255)
-    return ((pixels - mean) / std).to(dtype).permute(0, 3, 1, 2)
+        planes *= inside
+    factors = params[:, 4:]
+    if not has_values(factors) or (factors != 1).any():
+        planes = _jitter(planes, *factors.T[..., None, None])
+    if lam is not None:
+        planes = planes[1::2].lerp(planes[::2], lam.to(planes.dtype)[:, None, None])
+    planes = planes.sub_(mean[:, None]).div_(std[:, None])
+    for channel in range(3):
+        out.flatten(1, 2)[..., channel] = planes[:, channel]
+
+
+def _sources(params: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """For each output pixel [B, 1, H * H]: its place in the source image, and whether that is no padding.
+
+    An output row follows one axis of the source and a column the other, so each is worked out alone.
+    """
+    down, right, flip, turns = params[:, :4].long().T[..., None]
+    steps, sideways = torch.arange(size, device=params.device), turns % 2 == 1
+    y = torch.where(turns >= 2, size - 1 - steps, steps) + down
+    x = torch.where((turns >= 2) ^ (flip == 1) ^ sideways, size - 1 - steps, steps) + right
+    rows, columns = (size - 1 - (size - 1 - place.abs()).abs() for place in (y, x))
+
+    def crossed(of_y: Tensor, of_x: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.where(sideways, of_x, of_y)[:, :, None], torch.where(sideways, of_y, of_x)[:, None]
+
+    places = torch.add(*crossed(rows * size, columns))
+    inside = torch.mul(*crossed((rows == y).to(params.dtype), (columns == x).to(params.dtype)))
+    return places.flatten(1)[:, None], inside.flatten(1)[:, None]
+
+
+def _jitter(planes: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tensor) -> Tensor:
+    planes = planes.mul_(brightness).clamp_(0, 255)
+    planes = _grey(planes).mean(2, keepdim=True).lerp(planes, contrast).clamp_(0, 255)
+    return _grey(planes).lerp(planes, saturation).clamp_(0, 255)
+
+
+def _grey(planes: Tensor) -> Tensor:
+    red, green, blue = planes.split(1, 1)
+    return (red * _LUMA[0]).add_(green * _LUMA[1]).add_(blue * _LUMA[2])

@@ -39,9 +39,14 @@ def signature(**specs: str) -> Callable[..., None]:
     return check
 
 
+def has_values(tensor: Tensor) -> bool:
+    """Whether a tensor's values can be read for free: not on a GPU, and not in compiled code."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
 def check_indices(name: str, indices: Tensor, size: int) -> None:
     """Refuse CPU indices outside [0, size). On a GPU, and in compiled code, the op itself asserts."""
-    if indices.is_cpu and not torch.compiler.is_compiling() and indices.numel():
+    if has_values(indices) and indices.numel():
         low, high = map(Tensor.item, indices.aminmax())
         if low < 0 or high >= size:
             raise InputError(f"{name} holds index {low if low < 0 else high}, but there are {size} rows")

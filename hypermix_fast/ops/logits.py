@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hypermix_fast.errors import check_choice
+from hypermix_fast.ops.checks import has_values
 from hypermix_fast.ops.precision import cast, in_full_precision, widen
 
 Score = Literal["msp", "log_odds", "top_logit"]
@@ -56,9 +57,10 @@ def score_logits(logits: Tensor, score: LogitScore = "msp") -> tuple[Tensor, Ten
 
 def top_probability(logits: Tensor) -> tuple[Tensor, Tensor]:
     """`score_logits(logits, "msp")`. The class comes from the logits, as probabilities can round to a tie."""
-    logits = widen(logits)
+    if logits.dtype is not torch.float32:
+        logits = widen(logits)
     prediction, axis = logits.argmax(-1), -1
-    if not torch.compiler.is_compiling() and logits.is_cpu and logits.shape[-1] < _FEW_WAYS:
+    if has_values(logits) and logits.size(-1) < _FEW_WAYS:
         logits, axis = logits.movedim(-1, 0), 0  # vectors then run along the rows, which are many
     probabilities = logits.softmax(axis)
     # amax is faster, but would share a tie's gradient among its classes.

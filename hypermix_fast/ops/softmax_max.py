@@ -18,6 +18,10 @@ _backward = launcher("softmax_max.backward", "Tensor logits, Tensor grad, Tensor
 
 def softmax_max(logits: Tensor, *, backend: Backend = "auto") -> tuple[Tensor, Tensor]:
     """logits [..., N] -> (top probability [...] in float32 or wider, prediction [...] in int64)."""
+    # At few-shot sizes the general checks would add a fifth to the common CPU call.
+    common = backend == "auto" and type(logits) is Tensor and logits.is_cpu and logits.dtype is torch.float32
+    if common and logits.ndim and logits.numel():
+        return top_probability(logits)
     _check(logits)
     if not use_triton(backend, logits):
         return top_probability(logits)

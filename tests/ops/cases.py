@@ -102,6 +102,18 @@ def poisoned_buffers():
         yield
 
 
+def spread(x):
+    """The same values with a step of 2 on every axis, an offset, and NaN between them."""
+    filler = torch.nan if x.is_floating_point() else -1 if x.is_signed() else 255
+    view = x.new_full([2 * size + 1 for size in x.shape], filler)[(slice(1, None, 2),) * x.ndim]
+    return view.copy_(x)
+
+
+def transposed(x):
+    backwards = list(range(x.ndim))[::-1]
+    return x.permute(backwards).contiguous().permute(backwards)
+
+
 def normal(generator, *shape):
     return torch.randn(shape, generator=generator)
 

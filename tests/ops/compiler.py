@@ -37,6 +37,7 @@ class Case:
     vectors: int = 0  # how many of them, from the first, must have 16-byte loads
     versions: tuple[int, ...] = (90,)
     asserts: bool = False  # whether the first checks its indices on the device
+    vector_stores: bool = False  # whether the first must have 16-byte stores
 
 
 def empty(*shape, dtype=torch.float32):
@@ -84,12 +85,19 @@ def gathered(episodes, score="top_logit", shape=(5, 5, 20), width=640, pad=0, dt
     ops.score_episodes(*tables, support, asked, score, normalize=score == "top_logit", backend="triton")
 
 
+def augmented(rows, size=32, pairs=(), dtype=torch.float32, reflect=False):
+    images, lam = empty(12_000 + rows, size, size, 3, dtype=torch.uint8), empty(rows) if pairs else None
+    inputs = images, indices(rows, *pairs), empty(rows, *pairs, 7), empty(3), empty(3)
+    ops.augment_images(*inputs, lam=lam, reflect=reflect, dtype=dtype, backend="triton")
+
+
 BF16, FP16 = torch.bfloat16, torch.float16
 MIXUP = [f"episode_mixup_{name}" for name in ("forward", "grad_rows", "grad_rows", "grad_lam")]
 AGGREGATE = [f"aggregate_codes_{name}" for name in ("forward", "grad_codes", "grad_labels")]
 SOFTMAX = ["softmax_max_forward", "softmax_max_backward"]
 QUERIES = ["score_queries_forward", "score_queries_backward"]
 GATHERED = ["score_episodes_forward"]
+AUGMENTED = ["augment_images_forward"]
 
 CASES = {
     "mixup": Case(mixup, MIXUP, 2, VERSIONS, asserts=True),
@@ -111,6 +119,11 @@ CASES = {
     "episodes bf16 padded": Case(partial(gathered, score="msp", pad=15, dtype=BF16), GATHERED, 1),
     "episodes odd": Case(partial(gathered, score="log_odds", shape=(1000, 50, 77), width=333), GATHERED),
     "episodes ones": Case(partial(gathered, shape=(1, 1, 1), width=1, dtype=FP16), GATHERED),
+    "augment": Case(augmented, AUGMENTED, 0, VERSIONS, asserts=True, vector_stores=True),
+    "augment bf16 pairs": Case(
+        partial(augmented, size=84, pairs=(2,), dtype=BF16, reflect=True), AUGMENTED, vector_stores=True
+    ),
+    "augment ones": Case(partial(augmented, size=1, dtype=FP16), AUGMENTED),
 }
 
 
@@ -127,6 +140,12 @@ class TorchWork(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+def accesses(kind, ptx):
+    """How many loads or stores of global memory there are of each width, in bytes."""
+    found = re.findall(kind + r"\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", ptx)
+    return Counter(int(count or 1) * int(bits) // 8 for count, bits in found)
+
+
 def describe(compiled, grid):
     import triton
 
@@ -136,7 +155,6 @@ def describe(compiled, grid):
         cubin.flush()
         tool = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
         usage = subprocess.run(tool, capture_output=True, text=True, check=True).stdout
-    loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", ptx)
     return {
         "name": compiled.name,
         "grid": grid,
@@ -144,7 +162,8 @@ def describe(compiled, grid):
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared": compiled.metadata.shared,
         "scratch": compiled.metadata.global_scratch_size,
-        "loads": Counter(int(count or 1) * int(bits) // 8 for count, bits in loads),  # by their bytes
+        "loads": accesses("ld", ptx),
+        "stores": accesses("st", ptx),
         "shuffles": ptx.count("shfl.sync"),
         "tf32": "tf32" in ptx,
         "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),

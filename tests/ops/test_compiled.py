@@ -18,6 +18,7 @@ def faults(case, report):
     yield "torch kernels beside ours", report["torch_ops"]
     yield "recompiles for another number of episodes", report["recompiles"]
     yield "no assert on its indices", case.asserts and not launches[0]["asserts"]
+    yield "no vector stores", case.vector_stores and "16" not in launches[0]["stores"]
     for place, launch in enumerate(launches):
         name = launch["name"]
         yield f"{name}: a grid of more than one axis", len(launch["grid"]) != 1

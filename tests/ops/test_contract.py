@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bench.graphs import captured
 from hypermix_fast.errors import InputError
 from tests.ops.cases import (
     BACKENDS,
@@ -19,6 +20,8 @@ from tests.ops.cases import (
     floating,
     leaves,
     needs_gpu,
+    spread,
+    transposed,
     upstream,
 )
 
@@ -27,18 +30,6 @@ TRAINABLE = {name: op for name, op in OPS.items() if op.differentiable}
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 trainable_op = pytest.mark.parametrize("op", TRAINABLE.values(), ids=TRAINABLE)
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
-
-
-def spread(x):
-    """The same values with a step of 2 on every axis, an offset, and NaN between them."""
-    filler = torch.nan if x.is_floating_point() else -1
-    view = x.new_full([2 * size + 1 for size in x.shape], filler)[(slice(1, None, 2),) * x.ndim]
-    return view.copy_(x)
-
-
-def transposed(x):
-    backwards = list(range(x.ndim))[::-1]
-    return x.permute(backwards).contiguous().permute(backwards)
 
 
 def expanded(x):
@@ -208,14 +199,7 @@ def test_torch_compile_with_no_graph_break_or_recompile(op, backend, device):
 def test_a_cuda_graph_replays_on_new_values(op, device):
     inputs = op.inputs(device)
     step = partial(differentiate, op.function, inputs, None if op.differentiable else ())
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):  # capture fails on any host sync
-        found = step()
+    graph, found = captured(step)
     for old, new in zip(inputs, op.inputs(device, seed=1), strict=True):
         old.copy_(new)
     graph.replay()
