@@ -55,7 +55,9 @@ class TorchEngine:
 
     @property
     def batch_size(self) -> int:
-        return max(8, _BATCH_PIXELS[self._hardware] // self.image_size**2)
+        size = max(8, _BATCH_PIXELS[self._hardware] // self.image_size**2)
+        # On a GPU, a power of two: only the last batch of a run is then padded.
+        return 1 << size.bit_length() - 1 if self._hardware == "cuda" else size
 
     @torch.no_grad()
     def embed(self, images: NDArray[Any]) -> Floats:
@@ -64,9 +66,9 @@ class TorchEngine:
         with evaluating(self.backbone), torch.autocast(self.device.type, dtype, self.precision != "fp32"):
             for batch in self.tensor(images).split(self.batch_size):
                 count = len(batch)
-                if self.device.type == "cuda" and count % 64:
+                if self._hardware == "cuda" and (missing := (1 << max(count - 1, 7).bit_length()) - count):
                     # cuDNN plans afresh for each new shape.
-                    batch = torch.cat([batch, batch.new_zeros(-count % 64, *batch.shape[1:])])
+                    batch = torch.cat([batch, batch.new_zeros(missing, *batch.shape[1:])])
                 parts.append(self._features(self.backbone, batch)[:count].float())
         return torch.cat(parts).cpu().numpy()
 
@@ -79,7 +81,15 @@ class TorchEngine:
         with evaluating(self.head), torch.autocast(self.device.type, enabled=False):
             parts = [self.head(rows.float()) for rows in self.tensor(features).split(_ENCODE_ROWS)]
         codes, vectors = zip(*parts, strict=True)
-        return torch.cat(codes), torch.cat(vectors)
+        return self._table(codes), self._table(vectors)
+
+    def _table(self, parts: tuple[Tensor, ...]) -> Tensor:
+        """On a GPU, rows lie a multiple of 16 values apart, so that the kernel reads them as vectors."""
+        table = torch.cat(parts)
+        width = table.shape[1]
+        if self._hardware == "cuda" and width % 16:
+            return nn.functional.pad(table, (0, -width % 16))[:, :width]
+        return table
 
     @torch.no_grad()
     def score_episodes(

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 _QUINTIC = 3.4445, -4.7750, 2.0315
+_STREAMS = 8
 
 
 class Muon(Optimizer):
@@ -18,19 +19,35 @@ class Muon(Optimizer):
 
     def __init__(self, parameters: Iterable[Tensor], lr: float, momentum: float = 0.7) -> None:
         super().__init__(parameters, {"lr": lr, "momentum": momentum})
+        self._streams: list[torch.cuda.Stream] = []
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in group["params"]:
-                state = self.state[weight]
-                if not state:
-                    state["velocity"] = torch.zeros_like(weight)
-                velocity = state["velocity"].mul_(group["momentum"]).add_(weight.grad)
-                # Channels last, which is how the weights lie in memory.
-                update = weight.grad.add(velocity, alpha=group["momentum"]).permute(0, 2, 3, 1)
-                update = orthogonalize(update.flatten(1)).view(update.shape).permute(0, 3, 1, 2)
-                weight.mul_(len(weight) ** 0.5 / weight.norm()).sub_(update.mul_(group["lr"]))
+        work = [(weight, group) for group in self.param_groups for weight in group["params"]]
+        if not work[0][0].is_cuda:
+            for weight, group in work:
+                self._update(weight, group)
+            return
+        # One weight's two dozen small kernels leave a GPU almost idle, so the weights run side by side.
+        main = torch.cuda.current_stream()
+        self._streams = self._streams or [torch.cuda.Stream() for _ in work[:_STREAMS]]
+        for place, stream in enumerate(self._streams):
+            stream.wait_stream(main)
+            with torch.cuda.stream(stream):
+                for weight, group in work[place::_STREAMS]:
+                    self._update(weight, group)
+        for stream in self._streams:
+            main.wait_stream(stream)
+
+    def _update(self, weight: Any, group: dict[str, Any]) -> None:
+        state = self.state[weight]
+        if not state:
+            state["velocity"] = torch.zeros_like(weight)
+        velocity = state["velocity"].mul_(group["momentum"]).add_(weight.grad)
+        # Channels last, which is how the weights lie in memory.
+        update = weight.grad.add(velocity, alpha=group["momentum"]).permute(0, 2, 3, 1)
+        update = orthogonalize(update.flatten(1)).view(update.shape).permute(0, 3, 1, 2)
+        weight.mul_(len(weight) ** 0.5 / weight.norm()).sub_(update.mul_(group["lr"]))
 
 
 def orthogonalize(matrix: Tensor, steps: int = 3) -> Tensor:

@@ -25,8 +25,9 @@ class Stepper:
         self.module: nn.Module = DistributedDataParallel(objective) if world.size > 1 else objective
         self.optimizers = objective.optimizers()
         self.groups = [(group, group["lr"]) for each in self.optimizers for group in each.param_groups]
-        self.on_gpu = world.device.type == "cuda"
-        self.captures = self.on_gpu and world.size == 1 and objective.capturable
+        # Only a stream of its own can be captured.
+        captures = self.on_gpu and world.size == 1 and objective.capturable
+        self.stream = torch.cuda.Stream() if captures else None
         if self.on_gpu:
             # A graph would freeze a Python number, but reads a tensor afresh.
             for group, rate in self.groups:
@@ -34,12 +35,18 @@ class Stepper:
         self.phase, self.steps_in_phase = 0, 0
         self.graph: tuple[torch.cuda.CUDAGraph, Batch, Tensor] | None = None
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.world.device.type == "cuda"
+
     def __call__(self, step: int) -> Tensor:
         rng = np.random.default_rng([self.seed, step])
         batch_seed, dropout_seed = rng.integers(2**62, size=2).tolist()
         batch = self.objective.draw(step, rng, torch.Generator().manual_seed(batch_seed))
         batch = {key: part[self.world.rank :: self.world.size] for key, part in batch.items()}
         torch.default_generator.manual_seed(dropout_seed + self.world.rank)
+        if self.on_gpu:
+            torch.cuda.manual_seed(dropout_seed + self.world.rank)
 
         factor = self.objective.rate(step)
         for group, rate in self.groups:
@@ -50,11 +57,16 @@ class Stepper:
 
         if self.on_gpu:
             batch = {key: part.contiguous().pin_memory() for key, part in batch.items()}
-        if self.captures and self.steps_in_phase > _EAGER_STEPS:
+        if self.stream is None:
+            return self.update(self._uploaded(batch))
+        if self.steps_in_phase > _EAGER_STEPS:
             return self._replay(batch)
-        return self.update(
-            {key: part.to(self.world.device, non_blocking=self.on_gpu) for key, part in batch.items()}
-        )
+        # Autograd and cuBLAS remember the stream that they first ran on, so it must be the capture's.
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            loss = self.update(self._uploaded(batch))
+        torch.cuda.current_stream().wait_stream(self.stream)
+        return loss
 
     def update(self, batch: Batch) -> Tensor:
         """The part of a step that runs on the device."""
@@ -65,11 +77,14 @@ class Stepper:
             optimizer.zero_grad()
         return loss.detach()
 
+    def _uploaded(self, batch: Batch) -> Batch:
+        return {key: part.to(self.world.device, non_blocking=self.on_gpu) for key, part in batch.items()}
+
     def _replay(self, batch: Batch) -> Tensor:
         if self.graph is None:
-            graph = torch.cuda.CUDAGraph()
-            inputs = {key: part.to(self.world.device) for key, part in batch.items()}
-            with torch.cuda.graph(graph):
+            graph, inputs = torch.cuda.CUDAGraph(), self._uploaded(batch)
+            # By default, any CUDA call on another of the caller's threads would spoil the capture.
+            with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
                 loss = self.update(inputs)
             self.graph = graph, inputs, loss
         graph, inputs, loss = self.graph
