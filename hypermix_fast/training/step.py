@@ -14,7 +14,7 @@ _EAGER_STEPS = 3
 
 
 class Stepper:
-    """`stepper(step)` draws that step's batch, updates the objective and returns its loss, with no host sync."""
+    """`stepper(step)` draws a batch, updates the objective and returns the loss, with no host sync."""
 
     def __init__(self, objective: Objective, world: World, seed: int) -> None:
         if objective.batch_size % world.size:

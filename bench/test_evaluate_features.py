@@ -1,0 +1,36 @@
+"""Sampling, scoring and metrics on CIFAR-FS's number of features. An item is an episode."""
+
+import numpy as np
+import pytest
+import torch
+
+import hypermix_fast as hm
+from bench.assets import clustered_features
+from hypermix_fast.evaluation.protocols import MetaTest, Sampled
+
+_CHECKED = 20
+
+
+@pytest.mark.parametrize("episodes", [None, 10_000, 100_000], ids=["easyfsl", "10000", "100000"])
+def test_evaluate_features(timer, machine, episodes):
+    pytest.importorskip("easyfsl", reason="the baseline needs easyfsl")
+    from bench.baselines.features import EasyFsl
+
+    features, labels = clustered_features(20, machine.size(600, 20))
+    peer, block = EasyFsl(features, labels), next(iter(Sampled(MetaTest(), _CHECKED, labels)))
+    rows, classes = peer.features, torch.arange(5)
+    shots, asked = classes.repeat_interleave(5), classes.repeat_interleave(2)
+    expected = [
+        peer.episode(rows[support.ravel()], shots, rows[known.ravel()], asked, rows[unknown])
+        for support, known, unknown in zip(block.support, block.known, block.unknown, strict=True)
+    ]
+    found = hm.evaluate_features(features, labels, episodes=_CHECKED, device="cpu").per_episode
+    np.testing.assert_allclose(np.stack([found["accuracy"], found["auroc"]], 1), expected, atol=1e-6)
+
+    count = machine.size(episodes or 500, 5)
+    if episodes is None:
+        loader = peer.loader(count)
+        timer.slow("features", "easyfsl", lambda: peer.evaluate(loader), rounds=3, items=count)
+    else:
+        run = lambda: hm.evaluate_features(features, labels, episodes=count, device="cpu")  # noqa: E731
+        timer.slow("features", f"{episodes:,} episodes", run, rounds=5 if count < 10**5 else 3, items=count)
