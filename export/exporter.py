@@ -41,6 +41,7 @@ def export_onnx(
     out: StrPath,
     *,
     precision: str = "fp32",
+    image_size: int | None = None,
     calibrate: DataSource | None = None,
     support: StrPath | None = None,
     keep: float = 0.9,
@@ -75,7 +76,7 @@ def export_onnx(
     if support is not None:
         open_classes(support)  # A bad folder is refused before the long work.
 
-    model = _own_copy(model)
+    model = _own_copy(model, image_size)
     size = model.backbone.image_size
     if calibrate is not None:
         calibration, images = calibration_images(calibrate, size)
@@ -120,16 +121,18 @@ def export_onnx(
     )
 
 
-def _own_copy(model: HyperMix | StrPath) -> HyperMix:
+def _own_copy(model: HyperMix | StrPath, image_size: int | None) -> HyperMix:
     """The model on the CPU, in float32 and in eval mode. A caller's own stays as it is."""
     if not isinstance(model, HyperMix) and not is_path(model):
         raise InputError(
             f"export takes a HyperMix model, a saved folder or timm:NAME, not {type(model).__name__}"
         )
-    own = model if isinstance(model, HyperMix) else load(model)
+    own = model if isinstance(model, HyperMix) else load(model, image_size=image_size)
     if (size := 4 * sum(parameter.numel() for parameter in own.parameters())) > MAX_BYTES:
         raise InputError(f"the model has {size:,} bytes of weights, past the limit of {MAX_BYTES:,} for ONNX")
-    return (copy.deepcopy(own) if own is model else own).cpu().float().eval()
+    if own is model:
+        own = copy.deepcopy(own).cpu().float().resize(image_size)
+    return own.eval()
 
 
 def _backbones(

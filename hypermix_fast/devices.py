@@ -8,7 +8,7 @@ DeviceName = str | torch.device
 
 
 def pick_device(name: DeviceName = "auto") -> torch.device:
-    """The name "auto" means CUDA where there is a GPU, and the CPU elsewhere. A device asked for by name must exist."""
+    """CUDA for "auto" if there is a GPU, else the CPU. A device that is asked for by name must exist."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:

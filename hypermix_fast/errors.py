@@ -1,6 +1,10 @@
 """The errors that the command line prints without a traceback."""
 
+import re
 from collections.abc import Collection
+
+# Control characters, those that turn the direction of a line, and the bytes of an undecodable file name.
+_NOT_TEXT = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class HyperMixError(Exception):
@@ -21,3 +25,8 @@ def check_range(name: str, value: float, low: float, high: float = float("inf"))
     if not low <= value <= high:
         bounds = f"at least {low:,}" if high == float("inf") else f"between {low:,} and {high:,}"
         raise InputError(f"{name} must be {bounds}, not {value:,}")
+
+
+def printable(name: str) -> str:
+    r"""Spell out what a terminal would obey or could not encode, as \x1b or \udcff."""
+    return _NOT_TEXT.sub(lambda match: ascii(match[0])[1:-1], name)

@@ -1,5 +1,6 @@
 """Data and networks small enough to train in a test."""
 
+import copy
 from functools import cache
 
 import numpy as np
@@ -33,8 +34,19 @@ def seeded(build, seed=0):
         return build()
 
 
+@cache
+def _network():
+    """Random weights with real BatchNorm statistics, without which all features are nearly the same."""
+    network = seeded(lambda: hm.ResNet12((4, 8, 8, 12), "early"))
+    images = torch.from_numpy(splits()["train"].load(range(0, 240, 4), SIZE))
+    torch.optim.swa_utils.update_bn([images], hm.Backbone(network, SIZE))
+    # Rounding makes the network the same in every process, whatever its number of threads.
+    network.load_state_dict({key: value.half() for key, value in network.state_dict().items()})
+    return network
+
+
 def backbone(**options):
-    return hm.Backbone(seeded(lambda: hm.ResNet12((4, 8, 8, 12), "early")), SIZE, **options).eval()
+    return hm.Backbone(copy.deepcopy(_network()), SIZE, **options).eval()
 
 
 def model(head="residual", **options):

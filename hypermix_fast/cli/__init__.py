@@ -7,7 +7,7 @@ import sys
 import typer
 
 from hypermix_fast.cli import evaluation, export, prediction, training
-from hypermix_fast.errors import HyperMixError
+from hypermix_fast.errors import HyperMixError, printable
 
 app = typer.Typer(
     help='Few-shot image classification that can also answer "none of these".',
@@ -36,7 +36,8 @@ def main() -> None:
     try:
         app(prog_name="hypermix-fast")
     except (HyperMixError, OSError, MemoryError) as error:
-        sys.exit(f"error: {error or 'out of memory'}")
+        lines = (str(error) or "out of memory").split("\n")
+        sys.exit("error: " + "\n".join(map(printable, lines)))
 
 
 def keep_freed_memory() -> None:

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 import hypermix_fast as hm
-from hypermix_fast.cli.options import Device, Json, Model, Out, Overwrite, given
+from hypermix_fast.cli.options import Device, ImageSize, Json, Model, Out, Overwrite, given
 
 
 def export(
@@ -20,11 +20,14 @@ def export(
     ] = None,
     keep: Annotated[float, Option(help="The share of known images that its threshold keeps.")] = 0.9,
     threshold: Annotated[float | None, Option(help="A score to use as its threshold instead.")] = None,
+    image_size: ImageSize = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
     device: Device = "auto",
 ) -> None:
     """Write a model as ONNX, and check it against torch."""
     options = given(precision=precision, calibrate=calibrate, support=support, keep=keep, threshold=threshold)
-    report = hm.export_onnx(model, out, overwrite=overwrite, device=device, progress=True, **options)
+    report = hm.export_onnx(
+        model, out, image_size=image_size, overwrite=overwrite, device=device, progress=True, **options
+    )
     print(json.dumps(report.to_dict()) if as_json else report)

@@ -36,29 +36,25 @@ def predict(
 ) -> None:
     """Label images as one of your classes, or as unknown."""
     from hypermix_fast.prediction.command import count_queries, prepare_classifier, print_predictions
-    from hypermix_fast.prediction.text import printable
 
     if as_json and as_csv:
         raise InputError("choose one of --json and --csv")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8" if as_csv else None, errors="backslashreplace")
-    try:
-        total = count_queries(paths, report)
-        classifier = prepare_classifier(
-            model,
-            support,
-            keep=keep,
-            threshold=threshold,
-            known=known,
-            unknown=unknown,
-            device=device,
-            image_size=image_size,
-        )
-        failed = print_predictions(
-            classifier, paths, total, "json" if as_json else "csv" if as_csv else "table", report
-        )
-    except InputError as error:  # It may name users' files.
-        raise InputError("\n".join(map(printable, str(error).split("\n")))) from error
+    total = count_queries(paths, report)
+    classifier = prepare_classifier(
+        model,
+        support,
+        keep=keep,
+        threshold=threshold,
+        known=known,
+        unknown=unknown,
+        device=device,
+        image_size=image_size,
+    )
+    failed = print_predictions(
+        classifier, paths, total, "json" if as_json else "csv" if as_csv else "table", report
+    )
     if failed:
         raise InputError(f"{failed:,} of {total:,} images could not be read, and have no answer")
 

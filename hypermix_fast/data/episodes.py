@@ -96,7 +96,7 @@ class EpisodeSampler:
         self._check_enough([class_names[v] if class_names else str(v) for v in values])
 
     def _check_enough(self, names: list[str]) -> None:
-        others = max(self.unknown_classes + self.n_way * bool(self.n_noisy), bool(self.n_unknown))
+        others = max(self.unknown_classes + self.n_way * bool(self.n_noisy), min(self.n_unknown, 1))
         if len(names) < self.n_way + others:
             raise InputError(
                 f"too few classes: there are {len(names)}, and {self.n_way} ways plus {others} "
@@ -150,7 +150,8 @@ class EpisodeSampler:
     def _pick(self, rng: np.random.Generator, classes: Indices, count: int) -> Indices:
         """`count` different images of each class, as positions in class order."""
         picks = distinct(rng, self._sizes[classes].ravel(), count).reshape(*classes.shape, count)
-        return picks + self._starts[classes][..., None]
+        picks += self._starts[classes][..., None]
+        return picks
 
     def _pick_outside(self, rng: np.random.Generator, classes: Indices, taken: Indices) -> Indices:
         """Images from all classes but an episode's own, leaving out those in `taken`."""

@@ -103,7 +103,7 @@ DETECTORS = (*LOGIT_DETECTORS, *_NAMED)
 
 
 def prepare(detector: Detector | None, engine: Engine, n_shot: int) -> tuple[Detector, Engine]:
-    """Resolve a detector's name, and give the engine that it needs. Refuses what cannot run, before any work."""
+    """Resolve a detector's name and give the engine that it needs, or say why it cannot run."""
     detector = detector or engine.default_score
     if isinstance(detector, str):
         detector = detector.replace("-", "_").lower()

@@ -87,7 +87,7 @@ def evaluate_features(
     device: str = "auto",
     progress: bool = False,
 ) -> Report:
-    """Meta-test anyone's features [n, D] with labels [n]. `head` is a model's, or the name of an untrained one."""
+    """Meta-test anyone's features [n, D] with labels [n], with a model's `head` or an untrained one."""
     from hypermix_fast.evaluation.torch_engine import feature_engine
 
     start = time.perf_counter()
@@ -122,7 +122,7 @@ def measure(
 def score_blocks(
     embedded: Embedded, blocks: Iterable[Episodes], detector: Detector
 ) -> Iterator[tuple[Any, Floats, Floats]]:
-    """For a few episodes at a time: which known queries were classified right, their scores, and the unknowns'."""
+    """A few episodes at a time: which known queries were right, their scores, and the unknowns' scores."""
     for block in blocks:
         view, block = embedded.with_mixes(block) if block.partner.size else (embedded, block)
         scored: Iterable[tuple[Floats, Indices]]

@@ -128,7 +128,7 @@ class TorchEngine:
         return torch.eye(n_way, device=self.device).repeat_interleave(n_shot, 0).expand(episodes, -1, -1)
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(np.require(array, requirements="CW")).to(self.device)
+        return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(self.device)
 
 
 def on_device(module: nn.Module, name: DeviceName) -> tuple[Any, torch.device]:

@@ -47,7 +47,7 @@ class Backbone(nn.Module):
         self.has_stages = timm_name is not None or isinstance(network, ResNet12)
         if self.has_stages:
             # Other people's modules may call view(), which channels-last tensors refuse.
-            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            network.to(memory_format=torch.channels_last)
         device = next(network.parameters(), torch.empty(0)).device
         self.register_buffer("mean", 255 * torch.tensor(mean, device=device), persistent=False)
         self.register_buffer("std", 255 * torch.tensor(std, device=device), persistent=False)
@@ -95,8 +95,9 @@ class Backbone(nn.Module):
 
     def with_options(self, **changes: Any) -> "Backbone":
         """The same network, shared, with another `image_size`, `stages` or `mirror`."""
-        options = {"image_size": self.image_size, "stages": self.stages, "mirror": self.mirror} | changes
-        return Backbone(self.network, timm_name=self.timm_name, **self.normalisation, **options)
+        own = {"image_size": self.image_size, "stages": self.stages, "mirror": self.mirror}
+        options: dict[str, Any] = {**own, **self.normalisation, **changes}
+        return Backbone(self.network, timm_name=self.timm_name, **options)
 
     def preprocessing(self) -> dict[str, Any]:
         return {"image_size": self.image_size, "resize": RESIZE_RULE, **self.normalisation}

@@ -63,7 +63,7 @@ def _read(path: Path) -> dict[str, Any]:
             saved = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError) as error:
         raise InputError(
-            f"{path} is truncated, is not a torch checkpoint, or holds objects other than weights and settings"
+            f"{path} is truncated, is no torch checkpoint, or holds objects other than weights and settings"
         ) from error
     if not isinstance(saved, dict):
         raise InputError(f"{path} holds a {type(saved).__name__}, not a checkpoint")

@@ -1,6 +1,6 @@
 """The whole model: a backbone, a head and a score."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -30,12 +30,19 @@ class HyperMix(nn.Module):
             head = HEADS[head](backbone.widths).to(backbone.mean.device)
         assert isinstance(head, Head)
         self.backbone, self.head = backbone, head
-        self.check_widths()
+        self._check_widths()
         self.score: Score = score or head.default_score
         check_choice("score", self.score, SCORES)
         self.history: dict[str, Any] = {}
 
-    def check_widths(self) -> None:
+    def resize(self, image_size: int | None) -> Self:
+        """Take images of another size from now on, if one is given."""
+        if image_size:
+            self.backbone = self.backbone.with_options(image_size=image_size)
+            self._check_widths()
+        return self
+
+    def _check_widths(self) -> None:
         if self.head.dim != (given := sum(self.backbone.widths)):
             raise InputError(f"the head takes {self.head.dim} features, and the backbone gives {given}")
 

@@ -63,10 +63,7 @@ def load(source: StrPath, *, image_size: int | None = None, network: nn.Module |
         except (KeyError, TypeError) as error:
             raise InputError(f"{folder / CONFIG} is damaged: {error!r}") from error
         load_state(model, tensors, folder / WEIGHTS)
-        if image_size:
-            model.backbone = model.backbone.with_options(image_size=image_size)
-            model.check_widths()
-        return model.eval()
+        return model.resize(image_size).eval()
 
 
 def _build(config: dict[str, Any], network: nn.Module | None) -> HyperMix:

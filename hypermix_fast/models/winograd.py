@@ -58,7 +58,7 @@ class Conv3x3(nn.Conv2d):
         super().__init__(inputs, outputs, 3, padding=1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        traced = torch.compiler.is_compiling() or torch._C._is_tracing()
         if traced or not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
             return super().forward(x)
         height, width = x.shape[-2:]
@@ -132,7 +132,7 @@ class _Winograd(torch.autograd.Function):
 
 def _convolve(spectra: Tensor, filters: Tensor) -> Tensor:
     """[36, tiles, C], [36, O, C] -> the 16 outputs of each tile and channel, [16, tiles * O]."""
-    return OUTPUT @ torch.bmm(spectra, filters.mT).view(36, -1)
+    return torch.mm(OUTPUT, torch.bmm(spectra, filters.mT).view(36, -1))
 
 
 def _tiles(maps: Tensor) -> Tensor:

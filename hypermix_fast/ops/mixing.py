@@ -41,7 +41,7 @@ def param_mix(
     support [E, S, ...] (images or features), labels [E, S, N] -> ([E, 2S, ...], [E, 2S, N]).
     """
     _check_support(support, labels)
-    plan = plan_param_mix(*labels.shape[:2], beta, generator, _source(generator, support))
+    plan = plan_param_mix(len(labels), labels.shape[1], beta, generator, _source(generator, support))
     return episode_mixup(support, labels, *plan.to(support.device), backend=backend)
 
 
@@ -64,7 +64,7 @@ def ooe_mix(
     if queries.shape[2:] != outliers.shape[2:]:
         raise InputError(f"queries {list(queries.shape)} and outliers {list(outliers.shape)} do not match")
     count = outliers.shape[1]
-    plan = plan_ooe_mix(*labels.shape[:2], count, beta, generator, _source(generator, queries))
+    plan = plan_ooe_mix(len(labels), labels.shape[1], count, beta, generator, _source(generator, queries))
     pool, targets = torch.cat([queries, outliers], 1), with_outliers(labels, count, unknown_class)
     return episode_mixup(pool, targets, *plan.to(queries.device), backend=backend)
 
@@ -112,7 +112,7 @@ def check_beta(name: str, beta: Beta) -> None:
 
 def _keep_and_mix(partners: Tensor, beta: Beta, generator: Generator | None) -> MixPlan:
     check_beta("beta", beta)
-    kept = plan_identity(*partners.shape, device=partners.device)
+    kept = plan_identity(len(partners), partners.shape[1], partners.device)
     shape = torch.stack([torch.full_like(kept.lam, value) for value in beta], -1)
     # torch.distributions.Beta draws through this function too, but takes no generator.
     mixed = MixPlan(kept.first, partners, torch._sample_dirichlet(shape, generator)[..., 0])

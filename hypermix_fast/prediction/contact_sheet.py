@@ -14,9 +14,10 @@ from PIL import Image
 from hypermix_fast.data import Failure
 from hypermix_fast.data.batches import read_batch
 from hypermix_fast.data.images import describe
+from hypermix_fast.errors import printable
 from hypermix_fast.files import StrPath, atomic
 from hypermix_fast.prediction.classifier import FewShotClassifier, Prediction
-from hypermix_fast.prediction.text import UNKNOWN, printable
+from hypermix_fast.prediction.text import UNKNOWN
 
 SECTION_IMAGES = 60
 CLASS_IMAGES = 2000  # shared among the classes

@@ -7,19 +7,13 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 
+from hypermix_fast.errors import printable
 from hypermix_fast.prediction.classifier import Prediction
 
 UNKNOWN = "(unknown)"
 
-# Control characters, those that turn the direction of a line, and the bytes of an undecodable file name.
-_NOT_TEXT = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _FORMULA = re.compile(r"\s*[=+\-@]")
 _WIDEST = 40
-
-
-def printable(name: str) -> str:
-    r"""Spell out what a terminal would obey or could not encode, as \x1b or \udcff."""
-    return _NOT_TEXT.sub(lambda match: ascii(match[0])[1:-1], name)
 
 
 def json_lines(predictions: Iterable[Prediction]) -> Iterator[str]:

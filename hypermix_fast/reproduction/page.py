@@ -34,7 +34,7 @@ def render(results: dict[str, Any]) -> str:
             f"Backbone: {setup['backbone_name']} at {setup['image_size']} px. Test classes: "
             f"{setup['benchmark'] or 'not those of the paper, so its figures are left out'}. Figures are "
             f"percentages with 95% intervals over {setup['episodes']:,} episodes, the same for every row. "
-            "A gain is a paired difference. Each model was trained once, so no interval covers training seeds."
+            "Gains are paired differences. Each model was trained once: no interval covers training seeds."
         ),
     ]
     if "tables" in results:
@@ -150,4 +150,5 @@ def _text(text: str) -> str:
 
 
 def _image(title: str, svg: bytes) -> str:
-    return f'<h2>{title}</h2><img alt="{title}" src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">'
+    source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+    return f'<h2>{title}</h2><img alt="{title}" src="{source}">'

@@ -42,7 +42,8 @@ class PaperExperiments:
             self.chosen[setting] = self._choose(row, setting, candidates, aurocs, published)
 
         plain = self._rows("plain", self._plain)
-        odin = self._choose("ODIN", "temperature, epsilon", *plain["search"], paper.odin_choice(self.n_shot))
+        odins, aurocs = plain["search"]
+        odin = self._choose("ODIN", "temperature, epsilon", odins, aurocs, paper.odin_choice(self.n_shot))
         for row, method in _METHODS.items():
             self._rows(row, self._trained, {row: None}, {"method": method})
         self._rows("fine-tune", self._trained, {"Fine-tune MSP": None}, {"head": "finetune"})

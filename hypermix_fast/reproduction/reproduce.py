@@ -93,10 +93,10 @@ def reproduce(
 
     from hypermix_fast.reproduction.page import render
 
-    results = read_json(folder / RESULTS)
+    saved: dict[str, Any] = read_json(folder / RESULTS)
     with atomic(folder / REPORT) as scratch:
-        scratch.write_text(render(results), encoding="utf-8")
-    return results
+        scratch.write_text(render(saved), encoding="utf-8")
+    return saved
 
 
 def _run_paper(bench: Workbench, data: BaseData, cells: Cells) -> dict[str, Any]:
@@ -143,10 +143,10 @@ def _differences(budget: Budget, backbone: Backbone) -> list[str]:
         f"ProtoNet methods fine-tune the backbone for {budget.finetune_steps:,} steps in input space, with "
         "BatchNorm in eval mode and the hypernetwork's choices for OE and ODIN.",
         "Every run keeps its best state on the validation classes, which may be its start.",
-        f"The search keeps the highest validation AUROC after {budget.search_steps:,} steps in feature space. "
+        f"The search keeps the best validation AUROC after {budget.search_steps:,} steps in feature space. "
         f"ODIN's runs on {budget.odin_search_episodes:,} episodes.",
-        f"Tests have {budget.episodes:,} episodes; the paper's have 400. Mixed outliers are even mixes of two "
-        "images, tested at 10 shots: the paper states neither.",
+        f"Tests have {budget.episodes:,} episodes; the paper's have 400. Mixed outliers are even mixes of "
+        "two images, tested at 10 shots: the paper states neither.",
         "The default model is not in the paper. It is trained once, at 5 shots, and scores by its top logit. "
         + ("Only its last row averages in the mirror image's features." if backbone.mirror else ""),
     ]

@@ -1,6 +1,7 @@
 """The episodic objective: Eq. 6, with ParamMix, OOE-Mix, OE and OEC as its options."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -179,7 +180,7 @@ class MetaObjective(Objective):
         rate = self.settings.learning_rate
         if self.settings.optimizer == "sgd":
             return [SGD(self.parameters(), rate, momentum=0.9, fused=True)]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in self.head.parameters() if p.ndim]},
             {"params": [p for p in self.head.parameters() if not p.ndim], "lr": rate * _SCALAR_RATE},
             {

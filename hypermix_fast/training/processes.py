@@ -1,5 +1,6 @@
 """The processes of one run: a single one, or those that torchrun started."""
 
+import itertools
 import os
 import signal
 import threading
@@ -12,6 +13,8 @@ from torch import Tensor
 from torch import distributed as dist
 
 from hypermix_fast.devices import DeviceName, pick_device
+
+_GROUP_NUMBERS = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,14 @@ def join_world(device_name: DeviceName) -> Iterator[World]:
     ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
     with torch.cuda.device(device if device.type == "cuda" else -1):
         if ours:
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            from torch._C._distributed_c10d import PrefixStore
+            from torch.distributed.rendezvous import rendezvous
+
+            # torchrun's store outlives a group, and the next would read the old addresses and hang.
+            store, rank, size = next(rendezvous("env://"))
+            prefix = f"hypermix-fast/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_GROUP_NUMBERS)}"
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=PrefixStore(prefix, store), rank=rank, world_size=size)
         try:
             joined = dist.is_available() and dist.is_initialized()
             yield World(device, dist.get_rank(), dist.get_world_size()) if joined else World(device)

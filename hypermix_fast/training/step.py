@@ -95,7 +95,7 @@ class Stepper:
 
     def state_dict(self) -> dict[str, Tensor]:
         """The optimisers' state, keyed by parameter name and slot."""
-        names = {parameter: name for name, parameter in self.objective.named_parameters()}
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self.objective.named_parameters()}
         return {
             f"{names[parameter]}/{slot}": value
             for optimizer in self.optimizers

@@ -46,7 +46,7 @@ def test_a_users_network_is_asked_for_by_name(tmp_path):
     with pytest.raises(hm.InputError, match=r"network=Conv2"):
         hm.load(tmp_path)
     assert torch.equal(answers(hm.load(tmp_path, network=tiny.Conv2())), answers(model))
-    with pytest.raises(hm.InputError, match="cannot take|the head takes"):
+    with pytest.raises(hm.InputError, match=r"cannot take|the head takes"):
         hm.load(tmp_path, network=tiny.Conv2(), image_size=64)
 
 

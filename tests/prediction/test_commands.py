@@ -12,10 +12,11 @@ from typer.testing import CliRunner
 from hypermix_fast import InputError, doctor
 from hypermix_fast.cli import app
 from hypermix_fast.data import Failure
+from hypermix_fast.errors import printable
 from hypermix_fast.prediction import contact_sheet
 from hypermix_fast.prediction.classifier import Prediction
 from hypermix_fast.prediction.contact_sheet import ContactSheet
-from hypermix_fast.prediction.text import csv_lines, printable, table_lines
+from hypermix_fast.prediction.text import csv_lines, table_lines
 
 CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]")
 

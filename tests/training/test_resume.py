@@ -36,7 +36,7 @@ def worker(*arguments, launcher=()):
         *(",".join(map(str, a)) for a in arguments),
     ]
     env = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return done
 
@@ -97,8 +97,8 @@ def test_two_processes_make_the_same_update_as_one(tmp_path):
         shared = hm.load(tmp_path / job, network=JOBS[job][1]() if job == "linear" else None)
         tiny.assert_same_weights(shared, alone, atol=2e-5, rtol=1e-4)
         lines = (tmp_path / job / "metrics.jsonl").read_text().splitlines()
-        assert [json.loads(line).get("loss") for line in lines] == pytest.approx(
-            [r.get("loss") for r in records], rel=1e-4
+        assert [json.loads(line).get("loss", 0) for line in lines] == pytest.approx(
+            [r.get("loss", 0) for r in records], rel=1e-4
         )
 
 
@@ -120,7 +120,7 @@ def test_resuming_something_else_names_the_difference(changes, message, tmp_path
 
 def test_the_output_folder_is_guarded(tmp_path):
     stopped("features", tmp_path)
-    with pytest.raises(hm.InputError, match="unfinished run.*--resume"):
+    with pytest.raises(hm.InputError, match=r"unfinished run.*--resume"):
         run("features", tmp_path)
     with pytest.raises(hm.InputError, match="unfinished run"):
         hm.load(tmp_path)
