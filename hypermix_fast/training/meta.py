@@ -30,10 +30,21 @@ _BACKBONE_RATE, _SCALAR_RATE = 0.05, 15.0
 
 
 class BaseData:
-    """The training and validation images of a backbone. Runs that leave it frozen can share them."""
+    """The training and validation images of a backbone. Runs that leave it frozen can share them.
 
-    def __init__(self, backbone: Backbone, train: ImageSet, val: ImageSet, progress: bool = False) -> None:
+    `precision` is for the training features. Validation's are float32, as a user's will be.
+    """
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        train: ImageSet,
+        val: ImageSet,
+        progress: bool = False,
+        precision: str = "auto",
+    ) -> None:
         self.backbone, self.train, self.val, self.progress = backbone, train, val, progress
+        self.precision = "bf16" if use_bf16(precision, backbone.mean.device) else "fp32"
 
     @cached_property
     def pixels(self) -> np.ndarray:
@@ -41,14 +52,15 @@ class BaseData:
 
     @cached_property
     def train_features(self) -> Floats:
-        return self.embed(self.train)
+        return self.embed(self.train, self.precision)
 
     @cached_property
     def val_features(self) -> Floats:
-        return self.embed(self.val)
+        return self.embed(self.val, "fp32")
 
-    def embed(self, images: ImageSet) -> Floats:
-        engine = TorchEngine(CosineHead(self.backbone.widths), self.backbone, self.backbone.mean.device)
+    def embed(self, images: ImageSet, precision: str) -> Floats:
+        head, device = CosineHead(self.backbone.widths), self.backbone.mean.device
+        engine = TorchEngine(head, self.backbone, device, precision=precision)
         return embed_images(engine, images, progress=self.progress)
 
 

@@ -14,11 +14,18 @@ _STREAMS = 8
 class Muon(Optimizer):
     """Rescales each weight to a norm of sqrt(output channels) before its step, in place of weight decay.
 
-    That is harmless only for layers that a normalisation follows.
+    That is harmless only for layers that a normalisation follows. Updates are orthogonalised in `dtype`.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float, momentum: float = 0.7) -> None:
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        lr: float,
+        momentum: float = 0.7,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         super().__init__(parameters, {"lr": lr, "momentum": momentum})
+        self.dtype = dtype
         self._streams: list[torch.cuda.Stream] = []
 
     @torch.no_grad()
@@ -46,7 +53,8 @@ class Muon(Optimizer):
         velocity = state["velocity"].mul_(group["momentum"]).add_(weight.grad)
         # Channels last, which is how the weights lie in memory.
         update = weight.grad.add(velocity, alpha=group["momentum"]).permute(0, 2, 3, 1)
-        update = orthogonalize(update.flatten(1)).view(update.shape).permute(0, 3, 1, 2)
+        update = orthogonalize(update.flatten(1).to(self.dtype)).float().view(update.shape)
+        update = update.permute(0, 3, 1, 2)
         weight.mul_(len(weight) ** 0.5 / weight.norm()).sub_(update.mul_(group["lr"]))
 
 

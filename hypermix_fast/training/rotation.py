@@ -61,7 +61,7 @@ PRESETS = {
     "quick": PretrainSettings(
         widths=(32, 64, 128, 256),
         pooling="early",
-        epochs=4.5,
+        epochs=4,
         batch_size=128,
         optimizer="muon",
         learning_rate=0.08,
@@ -116,7 +116,7 @@ class RotationObjective(Objective):
         self.batch_size, self.validations = min(settings.batch_size, len(train)), settings.validations
         self.steps_per_epoch = len(train) // self.batch_size
         self.steps = max(1, round(settings.epochs * self.steps_per_epoch))
-        self.capturable = backbone.has_stages
+        self.capturable, self.bf16 = backbone.has_stages, use_bf16(settings.precision, device)
         self.halves = isinstance(self.network, ResNet12) and backbone.image_size >= _SMALLEST_HALVED
         self.padding = round(settings.shift * crop_padding(backbone.image_size))
         self.validation = Validation(val, 5, 5)
@@ -132,8 +132,7 @@ class RotationObjective(Objective):
         backbone, settings = self._model[0].backbone.with_options(mirror=False), self.settings
         pixels = self.images.load_all(backbone.image_size, self.progress)
         total = self.steps * self.batch_size * (4 if settings.all_turns else 1)
-        bf16 = use_bf16(settings.precision, backbone.mean.device)
-        return ImageFeed(pixels, backbone, bf16=bf16, reflect=settings.reflect, total_images=total)
+        return ImageFeed(pixels, backbone, bf16=self.bf16, reflect=settings.reflect, total_images=total)
 
     def load(self) -> object:
         return self.feed
@@ -182,7 +181,8 @@ class RotationObjective(Objective):
         filters = [p for p in self.parameters() if ours and p.ndim == 4]
         rest = [p for p in self.parameters() if not (ours and p.ndim == 4)]
         adamw = AdamW(rest, _ADAMW_RATE if ours else _ADAMW_RATE / 5, fused=True, capturable=rest[0].is_cuda)
-        return [adamw, Muon(filters, rate)] if filters else [adamw]
+        dtype = torch.bfloat16 if self.bf16 else torch.float32
+        return [adamw, Muon(filters, rate, dtype=dtype)] if filters else [adamw]
 
     def rate(self, step: int) -> float:
         done = step / self.steps

@@ -61,7 +61,7 @@ def train(
         enough = 2 * (chosen.n_shot + chosen.n_query)
         base = at_most(base, chosen.images_per_class and max(chosen.images_per_class, enough))
         val = at_most(val, max(VALIDATION_PER_CLASS, enough))
-        return meta_train(BaseData(opened, base, val, run.progress), chosen, run)
+        return meta_train(BaseData(opened, base, val, run.progress, chosen.precision), chosen, run)
 
 
 def meta_train(data: BaseData, settings: TrainSettings, run: Run) -> HyperMix:
@@ -73,7 +73,7 @@ def meta_train(data: BaseData, settings: TrainSettings, run: Run) -> HyperMix:
     if isinstance(model.head, ResidualHead) and not run.checkpoint:
         cached = settings.mix_space == "feature"
         images = data.train if cached else at_most(data.train, _WHITENING_PER_CLASS)
-        features = data.train_features if cached else data.embed(images)
+        features = data.train_features if cached else data.embed(images, data.precision)
         model.head.whiten(torch.from_numpy(features), torch.from_numpy(images.labels), settings.shrinkage)
     validation = fit(objective, run, settings.seed, validate_start=True)
     objective.validation.store_thresholds(model, None if settings.finetune else data.val_features)
