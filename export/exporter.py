@@ -30,7 +30,8 @@ from hypermix_fast.export.winograd import with_winograd
 from hypermix_fast.files import StrPath, check_output, staged, write_json
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.saving import describe, load
-from hypermix_fast.prediction.classifier import FewShotClassifier, check_aim
+from hypermix_fast.prediction.classifier import DEFAULT_KEEP, FewShotClassifier, check_aim
+from hypermix_fast.prediction.saving import FILE
 from hypermix_fast.progress import note, track
 
 MAX_BYTES = 2_000_000_000  # An ONNX file holds 2 GiB at most.
@@ -44,7 +45,7 @@ def export_onnx(
     image_size: int | None = None,
     calibrate: DataSource | None = None,
     support: StrPath | None = None,
-    keep: float = 0.9,
+    keep: float | None = None,
     threshold: float | None = None,
     device: str = "auto",
     overwrite: bool = False,
@@ -54,7 +55,7 @@ def export_onnx(
 
     `precision` is the backbone's; the head stays in fp32. int8 is calibrated on `calibrate`, or else on
     `support`. A `support` folder of class folders adds classifier.onnx, whose threshold keeps about `keep`
-    of the known images, unless `threshold` gives it.
+    (0.9) of the known images, unless `threshold` gives it. So does a saved classifier as the model.
     """
     start = time.perf_counter()
     out = check_output(out, overwrite=overwrite)
@@ -70,9 +71,19 @@ def export_onnx(
         calibrate = support
     if precision == "int8" and calibrate is None:
         raise InputError("int8 needs images like the ones that it will see: pass --calibrate DATA")
-    if support is None and threshold is not None:
+    if support is None and (keep, threshold) != (None, None):
         raise InputError("a threshold belongs to a classifier: pass --support DIR too")
+    if keep is not None and threshold is not None:
+        raise InputError("--threshold sets the threshold itself, so it cannot go with --keep")
+    keep = DEFAULT_KEEP if keep is None else keep
     check_aim(keep, threshold)
+    fitted = (
+        Path(str(model)) if support is None and is_path(model) and Path(str(model), FILE).exists() else None
+    )
+    if fitted and (precision != "fp32" or image_size):
+        raise InputError(
+            "a saved classifier's features suit fp32 at its own size: pass --support to fit it again"
+        )
     if support is not None:
         open_classes(support)  # A bad folder is refused before the long work.
 
@@ -101,6 +112,9 @@ def export_onnx(
             classifier = FewShotClassifier(scorer, progress=progress).fit(
                 support, keep=keep, threshold=threshold
             )
+        elif fitted:
+            classifier = FewShotClassifier.load(fitted, scorer)
+        if classifier:
             _write(scratch, {files.CLASSIFIER: bake(graphs, scorer, classifier)}, config)
             check_classifier(EpisodeScorer(scratch, device=device), classifier, images)
     for name in set(files.OPTIONAL) - set(config["files"]):

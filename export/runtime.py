@@ -33,7 +33,8 @@ class Runtime:
             self.kind = "cuda"
             if obstacle := cuda_obstacle(self.index):
                 self._leave_cuda(obstacle)
-            elif "torch" not in sys.modules:  # A CUDA build of torch has loaded the same libraries already.
+            elif "torch" not in sys.modules or not sys.modules["torch"].version.cuda:
+                # A CUDA build of torch has loaded the same libraries already.
                 ort.preload_dlls()
 
     @property

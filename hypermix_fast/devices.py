@@ -13,12 +13,17 @@ def pick_device(name: DeviceName = "auto") -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(name)
-        torch.empty(0, device=device)
+        torch.zeros(1, device=device).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"device {str(name)!r} is not available: {str(error).splitlines()[0]}") from error
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", torch.cuda.current_device())
     return device
+
+
+def using(device: torch.device) -> torch.cuda.device:
+    """A context in which new streams and graphs belong to `device`, if it is a GPU."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)
 
 
 def use_bf16(precision: str, device: torch.device) -> bool:

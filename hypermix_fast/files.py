@@ -52,7 +52,7 @@ def atomic(path: StrPath) -> Iterator[Path]:
 
 def write_json(path: StrPath, value: object) -> None:
     with atomic(path) as scratch:
-        scratch.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+        scratch.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
 
 
 def read_json(path: StrPath) -> Any:
@@ -62,12 +62,7 @@ def read_json(path: StrPath) -> Any:
         raise InputError(f"{path} is damaged or is not JSON: {error}") from error
 
 
-def check_output(folder: StrPath, *, overwrite: bool = False, allowed: Collection[str] = ()) -> Path:
-    """Before long work, make sure that `folder` can be written and holds nothing that would be lost.
-
-    Files named in `allowed` may be there already. Leftovers of a killed write are removed.
-    """
-    folder = Path(folder)
+def check_writable(folder: Path) -> None:
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir():
         raise InputError(f"cannot write to {folder}: {nearest} is a file")
@@ -75,6 +70,15 @@ def check_output(folder: StrPath, *, overwrite: bool = False, allowed: Collectio
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from error
+
+
+def check_output(folder: StrPath, *, overwrite: bool = False, allowed: Collection[str] = ()) -> Path:
+    """Before long work, make sure that `folder` can be written and holds nothing that would be lost.
+
+    Files named in `allowed` may be there already. Leftovers of a killed write are removed.
+    """
+    folder = Path(folder)
+    check_writable(folder)
     leftovers = set(folder.glob(f"{_PARTIAL}*"))
     others = sorted({path.name for path in set(folder.glob("*")) - leftovers} - {*allowed, *_DESKTOP_LITTER})
     if others and not overwrite:

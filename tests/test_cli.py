@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import hypermix_fast as hm
 from hypermix_fast import cli
@@ -56,7 +57,11 @@ def test_from_images_to_onnx_runtime_figures(command):
         ("train DATA --backbone resnet13 --out out", "no such backbone: resnet13"),
         ("train DATA --backbone resnet12 --out out --shots 40", "has 24 images"),
         ("pretrain DATA --out out --preset fastest", "quick, best, paper"),
-        ("pretrain DATA --out out --epochs 0", "epochs must be at least"),
+        ("pretrain DATA --out out --epochs 0", "epochs must be between"),
+        ("pretrain DATA --out out --epochs inf", "epochs must be between"),
+        ("pretrain DATA --out out --device meta", "not available"),
+        ("export missing --out out --keep 0.8", "pass --support"),
+        ("evaluate missing DATA --replay episodes.jsonl --ways 3", "leave out the options"),
         ("pretrain DATA --out out --learning-rate 1e38 --epochs 3", "at step"),
         ("evaluate missing DATA", "no such model folder: missing"),
         ("evaluate \x1b[2Jx DATA", "folder: \\x1b[2Jx"),
@@ -68,6 +73,15 @@ def test_bad_input_gets_one_line_and_leaves_nothing(command, tmp_path, line, mes
     status, output = command(line)
     assert status.startswith("error: ") and message in status and not output
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("work", "message"),
+    [(lambda: torch.empty(2**50), "allocate memory"), (lambda: __import__("absent"), "needs absent")],
+)
+def test_a_full_memory_or_a_missing_package_gets_one_line(command, monkeypatch, work, message):
+    monkeypatch.setattr(hm, "evaluate", lambda *_, **__: work())
+    assert message in command("evaluate model DATA")[0]
 
 
 def test_import_and_help_load_no_heavy_library():

@@ -1,6 +1,7 @@
 """The command line: argument parsing and printing. Commands import what they need when they run."""
 
 import ctypes
+import re
 import signal
 import sys
 
@@ -35,7 +36,12 @@ def main() -> None:
     keep_freed_memory()
     try:
         app(prog_name="hypermix-fast")
-    except (HyperMixError, OSError, MemoryError) as error:
+    except ModuleNotFoundError as error:
+        sys.exit(f"error: this needs {error.name}, which is not installed")
+    except (HyperMixError, OSError, MemoryError, RuntimeError) as error:
+        # torch reports a full memory as a RuntimeError. Any other is a bug, and keeps its traceback.
+        if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory", str(error)):
+            raise
         lines = (str(error) or "out of memory").split("\n")
         sys.exit("error: " + "\n".join(map(printable, lines)))
 

@@ -18,7 +18,9 @@ def export(
     support: Annotated[
         Path | None, Option(metavar="DIR", help="Also write one file with these classes.")
     ] = None,
-    keep: Annotated[float, Option(help="The share of known images that its threshold keeps.")] = 0.9,
+    keep: Annotated[
+        float | None, Option(help="The share of known images that it keeps. Default: 0.9.")
+    ] = None,
     threshold: Annotated[float | None, Option(help="A score to use as its threshold instead.")] = None,
     image_size: ImageSize = None,
     overwrite: Overwrite = False,

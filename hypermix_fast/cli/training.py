@@ -73,7 +73,7 @@ def train(
     finetune: Annotated[bool, Option("--finetune", help="Train the backbone too.")] = False,
     mix_space: Annotated[str | None, Option(help="feature (cached, fast) or input (the paper's).")] = None,
     images_per_class: Annotated[
-        int | None, Option(help="Use at most so many. Default: 150 in feature space.")
+        int | None, Option(help="At most so many, or two episodes' worth. Default: 150 in feature space.")
     ] = None,
     episodes_per_step: Annotated[int, Option(help="Over all processes.")] = 4,
     learning_rate: LearningRate = None,

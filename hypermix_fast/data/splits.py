@@ -1,6 +1,6 @@
 """Opening the split that a command needs, from data in any form."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -40,11 +40,14 @@ def open_split(data: DataSource, split: str = "test") -> ImageSet:
         return images
 
 
-def open_training(data: DataSource, seed: int = 0, min_classes: int = 6) -> tuple[ImageSet, ImageSet | None]:
+def open_training(
+    data: DataSource, seed: int = 0, min_classes: int = 6, seen: Collection[str] = ()
+) -> tuple[ImageSet, ImageSet | None]:
     """Open the training and validation splits.
 
     Without a validation split, the seed picks a fifth of the classes to hold out, and each side gets at
-    least `min_classes`. With `min_classes=0` nothing is held out, and the second set may be None.
+    least `min_classes`. Classes that a backbone has `seen` are picked last. With `min_classes=0` nothing is
+    held out, and the second set may be None.
     """
     check_range("min_classes", min_classes, 0)
     check_range("the seed", seed, 0)
@@ -60,7 +63,10 @@ def open_training(data: DataSource, seed: int = 0, min_classes: int = 6) -> tupl
             f"the data has {count:,} classes and no validation split, but needs {2 * min_classes:,}: "
             f"{min_classes:,} to train on and {min_classes:,} to hold out for validation"
         )
-    chosen = np.random.default_rng(seed).permutation(count)[: max(min_classes, round(count / 5))]
+    order = np.random.default_rng(seed).permutation(count).tolist()
+    chosen = sorted(order, key=lambda label: train.classes[label] in seen)[
+        : max(min_classes, round(count / 5))
+    ]
     held = np.isin(train.labels, chosen)
     return train.select(np.flatnonzero(~held)), replace(train.select(np.flatnonzero(held)), novel=True)
 

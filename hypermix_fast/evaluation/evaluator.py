@@ -16,7 +16,7 @@ from hypermix_fast.evaluation.embedded import Embedded, EpisodeBatch
 from hypermix_fast.evaluation.engine import Engine, ModelSource, embed_images, open_engine
 from hypermix_fast.evaluation.metrics import auroc, fpr_at_tpr
 from hypermix_fast.evaluation.protocols import EpisodeSource, MetaTest, Sampled
-from hypermix_fast.evaluation.replay import Replayed, write_episodes
+from hypermix_fast.evaluation.replay import Replayed, check_episodes_file, write_episodes
 from hypermix_fast.evaluation.report import METRICS, Report
 from hypermix_fast.files import StrPath
 from hypermix_fast.progress import track
@@ -56,18 +56,22 @@ def evaluate(
     start = time.perf_counter()
     images = open_split(data, split)
     test = MetaTest(protocol, n_way, n_shot, noise, outliers, seed)
+    if replay and (test != MetaTest() or episodes):
+        raise InputError("a replay runs its file's episodes: leave out the options that draw episodes")
+    if save_episodes:
+        check_episodes_file(save_episodes)
     source = Replayed(replay, images) if replay else Sampled(test, episodes, images.labels, images.classes)
     engine = open_engine(model, device=device, image_size=image_size, head=head, precision=precision)
     name = _name(detector or engine.default_score)
     detector, engine = prepare(detector, engine, source.settings["n_shot"])
-    if save_episodes:
-        write_episodes(save_episodes, source, images)
 
     used = _used(source, images)
     embedded = Embedded.of(engine, embed_images(engine, images, used, progress), images, used)
     rows = np.zeros(len(images), np.int64)
     rows[used] = np.arange(len(used))
     results = measure(embedded, (block.renumber(rows) for block in source), source.count, detector, progress)
+    if save_episodes:
+        write_episodes(save_episodes, source, images)
     settings = source.settings | {"detector": name, "novel_classes": _novel(images, engine)}
     return Report(results, engine.name, time.perf_counter() - start, settings)
 
@@ -96,6 +100,8 @@ def evaluate_features(
         raise InputError(f"features must be [n, D] and labels [n], not {features.shape} and {labels.shape}")
     features = features.astype(np.float32, copy=False)
     check_finite(features)
+    if (labels != labels).any():
+        raise InputError("some labels are NaN")
     source = Sampled(MetaTest(protocol, n_way, n_shot, noise, seed=seed), episodes, labels)
     engine = feature_engine(head, features.shape[1], device)
     settings = source.settings | {"detector": _name(detector or engine.default_score)}

@@ -13,15 +13,19 @@ from hypermix_fast.data import ImageSet
 from hypermix_fast.data.episodes import Episodes
 from hypermix_fast.errors import InputError
 from hypermix_fast.evaluation.protocols import EpisodeSource
-from hypermix_fast.files import StrPath, atomic
+from hypermix_fast.files import StrPath, atomic, check_writable
 
 _PARTS = [field.name for field in fields(Episodes)]
 _BLOCK = 1024
 
 
-def write_episodes(path: StrPath, source: EpisodeSource, images: ImageSet) -> None:
+def check_episodes_file(path: StrPath) -> None:
     if Path(path).exists():
         raise InputError(f"{path} exists already: choose another file for the episodes")
+    check_writable(Path(path).parent)
+
+
+def write_episodes(path: StrPath, source: EpisodeSource, images: ImageSet) -> None:
     names = np.array(images.names(np.arange(len(images))), dtype=object)
     with atomic(path) as scratch, scratch.open("w", encoding="utf-8") as file:
         for block in source:

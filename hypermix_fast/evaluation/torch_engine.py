@@ -168,9 +168,12 @@ def open_torch_engine(
     backbone = model.backbone
     if image_size not in (None, backbone.image_size):
         backbone = backbone.with_options(image_size=image_size)
+    if backbone.mean.dtype != torch.float32:
+        raise InputError(f"the model is in {backbone.mean.dtype}: keep it in float32, and choose a precision")
+    history = model.history
     if head:
         check_choice("head", head, UNTRAINED_HEADS)
+        # Its thresholds belong to the other head.
+        history = {"training_classes": history.get("training_classes", ())}
         model = HyperMix(backbone, head)
-    return TorchEngine(
-        model.head, backbone, target, score=model.score, precision=precision, history=model.history
-    )
+    return TorchEngine(model.head, backbone, target, score=model.score, precision=precision, history=history)

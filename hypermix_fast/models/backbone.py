@@ -49,8 +49,8 @@ class Backbone(nn.Module):
             # Other people's modules may call view(), which channels-last tensors refuse.
             network.to(memory_format=torch.channels_last)
         device = next(network.parameters(), torch.empty(0)).device
-        self.register_buffer("mean", 255 * torch.tensor(mean, device=device), persistent=False)
-        self.register_buffer("std", 255 * torch.tensor(std, device=device), persistent=False)
+        for name, colour in self.normalisation.items():
+            self.register_buffer(name, 255 * torch.tensor(colour, device=device).float(), persistent=False)
         self.stages = stages
         self.widths = self.stage_widths(stages)
 

@@ -27,7 +27,7 @@ def read_resnet12(path: Path, image_size: int | None, data_size: int) -> Backbon
     """
     saved = _read(path)
     if isinstance(saved.get("params"), dict):
-        tensors = {key.removeprefix("module."): value for key, value in saved["params"].items()}
+        tensors = {str(key).removeprefix("module."): value for key, value in saved["params"].items()}
         tensors = {
             key.removeprefix("encoder."): v for key, v in tensors.items() if key.startswith("encoder.")
         }
@@ -36,7 +36,9 @@ def read_resnet12(path: Path, image_size: int | None, data_size: int) -> Backbon
         tensors = saved.get("model", saved)
         dataset = str(getattr(saved.get("opt"), "dataset", "")).lower()
         cifar = dataset.startswith(("cifar", "fc100")) if dataset else (image_size or data_size) <= 48
-    if not isinstance(tensors, dict) or not all(isinstance(value, Tensor) for value in tensors.values()):
+    if not isinstance(tensors, dict) or not all(
+        isinstance(k, str) and isinstance(v, Tensor) for k, v in tensors.items()
+    ):
         raise InputError(
             f"{path} is not an RFS, SKD or FEAT checkpoint: it has no weights under 'model' or 'params'"
         )

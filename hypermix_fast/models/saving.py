@@ -56,12 +56,12 @@ def load(source: StrPath, *, image_size: int | None = None, network: nn.Module |
         folder = Path(source)
         config = read_config(folder, "model")
         tensors, saved = read_tensors(folder / WEIGHTS, "model")
-        if saved["history"] != config.get("history"):
-            raise InputError(f"the {CONFIG} and {WEIGHTS} in {folder} come from different models")
-        try:
-            model = _build(config, network)
-        except (KeyError, TypeError) as error:
-            raise InputError(f"{folder / CONFIG} is damaged: {error!r}") from error
+        if changed := [key for key, value in saved.items() if config.get(key) != value]:
+            raise InputError(
+                f"the {CONFIG} in {folder} is damaged, or it and {WEIGHTS} come from different models: "
+                f"they differ in {', '.join(changed)}"
+            )
+        model = _build(config, network)
         load_state(model, tensors, folder / WEIGHTS)
         return model.resize(image_size).eval()
 

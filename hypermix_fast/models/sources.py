@@ -2,10 +2,11 @@
 
 import copy
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
-from hypermix_fast.config import TIMM
+from hypermix_fast.config import TIMM, read_config
 from hypermix_fast.errors import InputError
 from hypermix_fast.files import StrPath
 from hypermix_fast.models.backbone import Backbone
@@ -41,3 +42,12 @@ def open_backbone(source: BackboneSource, image_size: int | None = None, data_si
     raise InputError(
         f"no such backbone: {source}. Give resnet12, timm:NAME, a model folder or a checkpoint file"
     )
+
+
+def history_of(source: BackboneSource | None) -> dict[str, Any]:
+    """How a backbone was trained, if that was here."""
+    if isinstance(source, HyperMix):
+        return source.history
+    if source is None or isinstance(source, nn.Module) or source == "resnet12" or not Path(source).is_dir():
+        return {}
+    return dict(read_config(source, "model").get("history", {}))

@@ -58,8 +58,7 @@ class Conv3x3(nn.Conv2d):
         super().__init__(inputs, outputs, 3, padding=1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        traced = torch.compiler.is_compiling() or torch._C._is_tracing()
-        if traced or not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        if torch.compiler.is_compiling() or torch._C._is_tracing() or not x.is_cpu:
             return super().forward(x)
         height, width = x.shape[-2:]
         if (
@@ -68,8 +67,11 @@ class Conv3x3(nn.Conv2d):
         ):
             return super().forward(x)
         if (height, width) == (2, 2):
-            return dense_conv(x, self.weight)
-        return winograd_conv(x, self.weight) if min(height, width) >= 4 else super().forward(x)
+            return dense_conv(x, self.weight.to(x.dtype))
+        # Fewer bits could not bear the transforms' rounding.
+        if x.dtype != torch.float32 or torch.is_autocast_enabled("cpu") or min(height, width) < 4:
+            return super().forward(x)
+        return winograd_conv(x, self.weight)
 
 
 def dense_conv(x: Tensor, weight: Tensor) -> Tensor:
@@ -137,7 +139,8 @@ def _convolve(spectra: Tensor, filters: Tensor) -> Tensor:
 
 def _tiles(maps: Tensor) -> Tensor:
     """View [B, H, W, C] as [4, 4, B, H/4, W/4, C]."""
-    return maps.unflatten(2, (-1, 4)).unflatten(1, (-1, 4)).permute(2, 4, 0, 1, 3, 5)
+    tiles: Tensor = maps.unflatten(2, (-1, 4)).unflatten(1, (-1, 4))
+    return tiles.permute(2, 4, 0, 1, 3, 5)
 
 
 def _to_spectra(maps: Tensor) -> Tensor:

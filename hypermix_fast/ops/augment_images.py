@@ -135,5 +135,5 @@ def _jitter(planes: Tensor, brightness: Tensor, contrast: Tensor, saturation: Te
 
 
 def _grey(planes: Tensor) -> Tensor:
-    red, green, blue = planes.split(1, 1)
+    red, green, blue = planes.chunk(3, 1)
     return (red * _LUMA[0]).add_(green * _LUMA[1]).add_(blue * _LUMA[2])

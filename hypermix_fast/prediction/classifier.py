@@ -233,6 +233,8 @@ class FewShotClassifier:
 
     def _settle(self, examples: Examples, keep: float, threshold: float | None, source: str) -> Self:
         support = Support(self.engine, examples.features, examples.labels)
+        if support.ways == 1 and not support.classify(examples.features[:1])[0].any():
+            raise InputError("this model's head learns by telling classes apart, so it needs at least two")
         if threshold is None:
             threshold, source = _estimate(support, keep)
         self._fitted = _State(examples, support, float(keep), float(threshold), source)
@@ -254,8 +256,8 @@ def _estimate(support: Support, keep: float) -> tuple[float, str]:
             return threshold, source
     raise InputError(
         f"the support set is too small to set a threshold, as no class has {MIN_SHOTS} different images, and "
-        "the model stores none for this use. Add images, calibrate on known examples (--known), give a "
-        "threshold (--threshold), or label every image and see the scores (--keep 1)"
+        "the model stores none for this use. Add images, calibrate on known examples (predict --known), "
+        "give a threshold (--threshold), or label every image and see the scores (--keep 1)"
     )
 
 

@@ -37,6 +37,7 @@ def write_classifier(folder: StrPath, support: Support, settings: dict[str, Any]
             probe_features=probes,
             probe_logits=_probe_logits(support.engine, probes, support.features),
         )
+    (folder / exported.CLASSIFIER).unlink(missing_ok=True)  # It would answer for the classes before.
 
 
 def read_classifier(folder: StrPath) -> tuple[dict[str, Any], dict[str, Any]]:

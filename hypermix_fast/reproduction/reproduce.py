@@ -9,12 +9,12 @@ from typing import Any
 from hypermix_fast.config import check_header, header
 from hypermix_fast.data import DataSource, ImageSet, open_split, open_training
 from hypermix_fast.data.cifar import SPLITS
-from hypermix_fast.devices import DeviceName, pick_device
+from hypermix_fast.devices import DeviceName, pick_device, use_bf16
 from hypermix_fast.errors import InputError, check_range
 from hypermix_fast.files import StrPath, atomic, check_output, read_json, write_json
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.networks import describe_network, transfer_stages
-from hypermix_fast.models.sources import BackboneSource, open_backbone
+from hypermix_fast.models.sources import BackboneSource, history_of, open_backbone
 from hypermix_fast.reproduction.default_experiments import run_default
 from hypermix_fast.reproduction.paper_experiments import PaperExperiments, covariance_spectra
 from hypermix_fast.reproduction.results import summarise
@@ -77,7 +77,8 @@ def reproduce(
     with seeded(seed, target):
         opened = open_backbone(backbone, image_size, base.native_size).to(target)
     setup = asdict(budget) | describe_inputs(opened, base, val) | {"test_data": test.fingerprint()}
-    setup |= {"backbone_name": _name(opened), "benchmark": _benchmark(test)}
+    setup |= {"backbone_name": _name(opened), "benchmark": _benchmark(test), "default_only": default_only}
+    setup["precision"] = "bf16" if use_bf16("auto", target) else "fp32"
     _claim_folder(bench.folder / "setup.json", setup)
 
     val = at_most(val, VALIDATION_PER_CLASS)
@@ -85,7 +86,9 @@ def reproduce(
     results = header("reproduction") | {"setup": setup}
     if not default_only:
         plain = BaseData(opened.with_options(stages=1, mirror=False), base, val, progress)
-        results |= _run_paper(bench, plain, cells) | {"differences": _differences(budget, opened)}
+        results |= _run_paper(bench, plain, cells) | {
+            "differences": _differences(budget, opened, backbone, setup)
+        }
     few = at_most(base, TrainSettings().images_per_class)
     default = BaseData(opened.with_options(stages=transfer_stages(opened)), few, val, progress)
     cells |= run_default(bench, default, beside_paper=not default_only)
@@ -113,7 +116,8 @@ def _run_paper(bench: Workbench, data: BaseData, cells: Cells) -> dict[str, Any]
 
 def _claim_folder(path: Path, setup: dict[str, Any]) -> None:
     if path.exists():
-        check_same(check_header(read_json(path), path, "reproduction"), setup, path.parents[1])
+        before = check_header(read_json(path), path, "reproduction")
+        check_same(before, setup, path.parents[1], "Choose another folder")
     write_json(path, header("reproduction") | setup)
 
 
@@ -131,10 +135,23 @@ def _name(backbone: Backbone) -> str:
     return f"ResNet-12 of widths {'/'.join(map(str, network['widths']))} with {network['pooling']} pooling"
 
 
-def _differences(budget: Budget, backbone: Backbone) -> list[str]:
+def _recipe(source: BackboneSource) -> str:
+    settings = history_of(source).get("settings", {})
+    if settings.get("command") != "pretrain":
+        return "trained elsewhere"
+    turned = "each image four ways" if settings["all_turns"] else f"{settings['turned_share']:.0%} of images"
+    optimizer = {"muon": "Muon", "sgd": "SGD"}[settings["optimizer"]]
+    return f"pretrained for {settings['epochs']:g} epochs with {optimizer}, rotating {turned}"
+
+
+def _differences(
+    budget: Budget, backbone: Backbone, source: BackboneSource, setup: dict[str, Any]
+) -> list[str]:
     return [
-        f"The backbone is {_name(backbone)}, as it was given. The paper's is a ResNet-12 of widths "
-        "64/160/320/640 with average pooling, pretrained for 200 epochs.",
+        f"The backbone is {_name(backbone)}, {_recipe(source)}. The paper's is a ResNet-12 of widths "
+        "64/160/320/640 with average pooling, pretrained for 200 epochs with SGD, rotating each image "
+        "four ways.",
+        f"The backbone sees training images in {setup['precision']}, and validation and test images in fp32.",
         f"Hypernetworks train for {budget.steps:,} steps on cached features of unaugmented images, and mix "
         "those features. The paper trains for 10,000 steps on augmented images, and mixes the images.",
         f'The rows marked "input space" augment and mix images as the paper does, for {budget.input_steps:,} '

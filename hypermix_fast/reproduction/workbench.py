@@ -13,6 +13,7 @@ import numpy as np
 from hypermix_fast.arrays import Floats
 from hypermix_fast.data import ImageSet
 from hypermix_fast.data.cache import digest
+from hypermix_fast.devices import using
 from hypermix_fast.evaluation.detectors import Detector, prepare
 from hypermix_fast.evaluation.embedded import Embedded
 from hypermix_fast.evaluation.engine import embed_images
@@ -83,10 +84,11 @@ class Workbench:
         out = (
             self.folder / "training" / digest([asdict(settings), data.backbone.widths, data.backbone.mirror])
         )
-        run = Run(
-            World(data.backbone.mean.device), asdict(settings), out, resume=True, progress=self.progress
-        )
-        return meta_train(data, settings, run)
+        world = World(data.backbone.mean.device)
+        with using(world.device):
+            return meta_train(
+                data, settings, Run(world, asdict(settings), out, resume=True, progress=self.progress)
+            )
 
     def test(self, model: HyperMix, test: str, detector: Detector | None = None) -> dict[str, list[float]]:
         return self.measure(model, TESTS[test], detector, self.test_images, self.budget.episodes)

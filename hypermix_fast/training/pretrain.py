@@ -9,7 +9,7 @@ from hypermix_fast.errors import check_choice
 from hypermix_fast.files import StrPath
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.resnet12 import ResNet12
-from hypermix_fast.models.sources import BackboneSource, open_backbone
+from hypermix_fast.models.sources import BackboneSource, history_of, open_backbone
 from hypermix_fast.training.loop import fit
 from hypermix_fast.training.processes import join_world, seeded
 from hypermix_fast.training.rotation import PRESETS, RotationObjective
@@ -43,7 +43,8 @@ def pretrain(
     check_choice("the preset", preset, PRESETS)
     chosen = with_changes(PRESETS[preset], settings)
     with join_world(device) as world, seeded(chosen.seed, world.device):
-        base, val = open_training(data, chosen.seed)
+        seen = history_of(backbone).get("training_classes", ())
+        base, val = open_training(data, chosen.seed, seen=seen)
         assert val is not None
         source = ResNet12(chosen.widths, chosen.pooling) if backbone is None else backbone
         opened = open_backbone(source, image_size, base.native_size).with_options(
@@ -51,7 +52,7 @@ def pretrain(
         )
         identity = {"command": "pretrain", **asdict(chosen), **describe_inputs(opened, base, val)}
         options: dict[str, Any] = {"save_every": save_every, "callback": callback, "progress": progress}
-        run = Run(world, identity, out, resume=resume, overwrite=overwrite, **options)
+        run = Run(world, identity, out, resume=resume, overwrite=overwrite, earlier_classes=seen, **options)
         model = HyperMix(opened, "cosine").to(world.device)
         if run.finished:
             return run.result(model)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from hypermix_fast.devices import DeviceName, pick_device
+from hypermix_fast.devices import DeviceName, pick_device, using
 
 _GROUP_NUMBERS = itertools.count()
 
@@ -55,7 +55,7 @@ def join_world(device_name: DeviceName) -> Iterator[World]:
     if device.type == "cuda" and device_name in ("auto", "cuda") and "LOCAL_RANK" in os.environ:
         device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
     ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
-    with torch.cuda.device(device if device.type == "cuda" else -1):
+    with using(device):
         if ours:
             from torch._C._distributed_c10d import PrefixStore
             from torch.distributed.rendezvous import rendezvous

@@ -51,7 +51,8 @@ class PretrainSettings:
         check_choice("optimizer", self.optimizer, ("sgd", "muon"))
         check_choice("precision", self.precision, PRECISIONS)
         check_range("seed", self.seed, 0, 2**62)
-        for name, low in {"epochs": 1e-6, "batch_size": 2, "learning_rate": 0, "validations": 1}.items():
+        check_range("epochs", self.epochs, 1e-6, 10**6)
+        for name, low in {"batch_size": 2, "learning_rate": 0, "validations": 1}.items():
             check_range(name, getattr(self, name), low)
         for name in ("turned_share", "small_share", "label_smoothing", "shift", "jitter"):
             check_range(name, getattr(self, name), 0, 1)
@@ -61,7 +62,7 @@ PRESETS = {
     "quick": PretrainSettings(
         widths=(32, 64, 128, 256),
         pooling="early",
-        epochs=4,
+        epochs=3.5,
         batch_size=128,
         optimizer="muon",
         learning_rate=0.08,

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ from hypermix_fast.models.saving import load_state, read_tensors, write_tensors
 from hypermix_fast.training.processes import World
 
 METRICS_FILE = "metrics.jsonl"
+_AFRESH = "To start afresh, pass --overwrite"
+_RECORDS = re.compile(rb'(\{"step": \d+, .*"seconds": [\d.]+\}\s*)*')
 Record = dict[str, Any]
 Callback = Callable[[Record], object]
 
@@ -28,6 +31,7 @@ class Run:
     """Checks `out` before any work. With `out=None` nothing is written.
 
     `identity` is everything that decides the result; a run resumes only if all of it is the same.
+    `earlier_classes` are those that the backbone has trained on already.
     """
 
     def __init__(
@@ -41,14 +45,15 @@ class Run:
         save_every: int | None = None,
         callback: Callback | None = None,
         progress: bool = False,
+        earlier_classes: Sequence[str] = (),
     ) -> None:
         if save_every is not None:
             check_range("save_every", save_every, 1)
         if resume and out is None:
             raise InputError("resume needs the folder of the run, as out")
         self.world, self.save_every, self.callback = world, save_every, callback
-        self.identity = json.loads(json.dumps(identity))
-        self.progress = progress and world.leads
+        self.identity = json.loads(json.dumps(identity, default=lambda number: number.item()))
+        self.progress, self.earlier_classes = progress and world.leads, earlier_classes
         self.folder = None if out is None else Path(out)
         self.writes = out is not None and world.leads
         self.records: list[Record] = []
@@ -59,25 +64,24 @@ class Run:
         world.wait()
 
     def _inspect(self, folder: Path, resume: bool, overwrite: bool) -> None:
-        ours = {METRICS_FILE, CHECKPOINT, WEIGHTS, CONFIG}
         if resume and (folder / CHECKPOINT).exists():
-            self.checkpoint = read_tensors(folder / CHECKPOINT, "checkpoint")
-            check_same(self.checkpoint[1]["identity"], self.identity, folder)
-            self.records = self.checkpoint[1]["records"]
+            tensors, state = read_tensors(folder / CHECKPOINT, "checkpoint")
+            if not overwrite:
+                check_same(state["identity"], self.identity, folder, _AFRESH)
+            if not _changes(state["identity"], self.identity):
+                self.checkpoint, self.records = (tensors, state), state["records"]
             overwrite = True  # The run was allowed here when it began.
         elif resume and (folder / CONFIG).exists():
             before = read_config(folder, "model")["history"].get("settings", {})
             if not overwrite:
-                check_same(before, self.identity, folder)
+                check_same(before, self.identity, folder, _AFRESH)
             self.finished = before == self.identity
         elif (folder / CHECKPOINT).exists() and not overwrite:
             raise InputError(
                 f"{folder} holds an unfinished run: pass --resume to continue it, or --overwrite"
             )
         if not self.finished:
-            # Without its metrics file beside it, a lone model.safetensors is somebody else's.
-            killed = resume and (folder / METRICS_FILE).exists()
-            check_output(folder, overwrite=overwrite, allowed=ours if killed else ())
+            check_output(folder, overwrite=overwrite, allowed=_left_by_a_kill(folder) if resume else ())
 
     @contextmanager
     def logging(self) -> Iterator[None]:
@@ -114,7 +118,8 @@ class Run:
                 write_tensors(scratch, tensors, config)
 
     def finish(self, model: HyperMix, validation: dict[str, Any], train: ImageSet, val: ImageSet) -> HyperMix:
-        classes = {"training_classes": train.classes, "validation_classes": val.classes}
+        trained = list(dict.fromkeys([*self.earlier_classes, *train.classes]))
+        classes = {"training_classes": trained, "validation_classes": val.classes}
         model.history |= {"settings": self.identity, "validation": validation, **classes}
         if self.folder and self.writes:
             model.save(self.folder, overwrite=True)
@@ -131,14 +136,28 @@ class Run:
         return model.eval()
 
 
-def check_same(before: dict[str, Any], now: dict[str, Any], folder: Path) -> None:
-    changes = [
+def _left_by_a_kill(folder: Path) -> list[str]:
+    """Other trainers use the same file names, so ours are known by their content."""
+    names = []
+    with suppress(OSError, InputError):
+        if _RECORDS.fullmatch((folder / METRICS_FILE).read_bytes()):
+            names.append(METRICS_FILE)
+        read_tensors(folder / WEIGHTS, "model")
+        names.append(WEIGHTS)
+    return names
+
+
+def check_same(before: dict[str, Any], now: dict[str, Any], folder: Path, advice: str) -> None:
+    if changes := _changes(before, now):
+        raise InputError(f"cannot resume {folder}: {'; '.join(changes)}. {advice}")
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [
         f"{key} was {before.get(key)!r} and is now {value!r}"
         for key, value in now.items()
         if before.get(key) != value
     ]
-    if changes:
-        raise InputError(f"cannot resume {folder}: {'; '.join(changes)}")
 
 
 def describe_inputs(backbone: Backbone, train: ImageSet, val: ImageSet) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from hypermix_fast.files import StrPath
 from hypermix_fast.models.heads import ResidualHead
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.networks import transfer_stages
-from hypermix_fast.models.sources import BackboneSource, open_backbone
+from hypermix_fast.models.sources import BackboneSource, history_of, open_backbone
 from hypermix_fast.training.loop import fit
 from hypermix_fast.training.meta import BaseData, MetaObjective
 from hypermix_fast.training.processes import join_world, seeded
@@ -47,7 +47,8 @@ def train(
     seed = settings.get("seed", 0)
     check_range("the seed", seed, 0, 2**62)
     with join_world(device) as world, seeded(seed, world.device):
-        base, val = open_training(data, seed, min_classes=max(5, settings.get("n_way", 5)) + 1)
+        seen = history_of(backbone).get("training_classes", ())
+        base, val = open_training(data, seed, max(5, settings.get("n_way", 5)) + 1, seen)
         assert val is not None
         opened = open_backbone(backbone, image_size, base.native_size)
         chosen = train_settings(preset, opened.image_size, settings)
@@ -57,7 +58,7 @@ def train(
 
         identity = {"command": "train", **asdict(chosen), **describe_inputs(opened, base, val)}
         options: dict[str, Any] = {"save_every": save_every, "callback": callback, "progress": progress}
-        run = Run(world, identity, out, resume=resume, overwrite=overwrite, **options)
+        run = Run(world, identity, out, resume=resume, overwrite=overwrite, earlier_classes=seen, **options)
         enough = 2 * (chosen.n_shot + chosen.n_query)
         base = at_most(base, chosen.images_per_class and max(chosen.images_per_class, enough))
         val = at_most(val, max(VALIDATION_PER_CLASS, enough))

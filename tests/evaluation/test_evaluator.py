@@ -143,3 +143,19 @@ def test_broken_features_never_give_a_metric(bad):
 def test_bad_options_are_named(options, message):
     with pytest.raises(hm.InputError, match=message):
         hm.evaluate(tiny.model(), DATA, **{"episodes": 2} | options)
+
+
+def test_a_failed_test_leaves_no_episodes_behind(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        hm.evaluate(
+            tiny.model(), DATA, detector=lambda batch: 1 / 0, save_episodes=tmp_path / "episodes.jsonl"
+        )
+    assert not list(tmp_path.iterdir())
+
+
+def test_nan_labels_and_half_precision_weights_are_refused():
+    features, labels = clusters()
+    with pytest.raises(hm.InputError, match="labels are NaN"):
+        hm.evaluate_features(features, np.where(labels, labels, np.nan))
+    with pytest.raises(hm.InputError, match="keep it in float32"):
+        hm.evaluate(tiny.model().half(), DATA)

@@ -8,9 +8,11 @@ import onnxruntime as ort
 import pytest
 from PIL import Image
 
+from hypermix_fast import export_onnx
 from hypermix_fast.data import synthetic_images, write_class_folders
 from hypermix_fast.errors import InputError
 from hypermix_fast.prediction.classifier import FewShotClassifier
+from tests import tiny
 
 
 @pytest.fixture(scope="module")
@@ -60,11 +62,11 @@ def test_the_single_file_answers_as_the_classifier_does(exports, photos, tmp_pat
 
 def test_one_class_and_a_threshold_that_float32_cannot_hold(exports, photos, tmp_path):
     one, paths = min(photos[0].iterdir()), photos[1][:1]
-    exports.export("own", tmp_path, support=one, threshold=0)
+    exports.export("average", tmp_path, support=one, threshold=0)
     metadata, _, (score,), _ = run(tmp_path / "classifier.onnx", paths)
     assert metadata["score"] == "top_logit"
     for threshold, label in ((float(score), 0), (float(score) + 1e-12, -1)):
-        exports.export("own", tmp_path, support=one, threshold=threshold, overwrite=True)
+        exports.export("average", tmp_path, support=one, threshold=threshold, overwrite=True)
         assert run(tmp_path / "classifier.onnx", paths)[1].tolist() == [label]
 
 
@@ -84,3 +86,23 @@ def test_a_support_set_too_small_for_a_threshold_writes_nothing(exports, tmp_pat
     with pytest.raises(InputError, match="threshold"):
         exports.export("own", tmp_path / "out", support=tmp_path / "support")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_saved_classifier_is_baked_as_it_is(photos, tmp_path):
+    support, paths = photos
+    classifier = FewShotClassifier(tiny.model()).fit(support).add(paths[:3], "added").set_threshold(1.5)
+    classifier.save(tmp_path / "saved")
+    with pytest.raises(InputError, match="fit it again"):
+        export_onnx(tmp_path / "saved", tmp_path / "onnx", precision="fp16")
+    export_onnx(tmp_path / "saved", tmp_path / "onnx")
+    session = ort.InferenceSession(tmp_path / "onnx" / "classifier.onnx", None, ["CPUExecutionProvider"])
+    metadata, images = (
+        session.get_modelmeta().custom_metadata_map,
+        tiny.splits()["val"].load(range(9), tiny.SIZE),
+    )
+    assert (json.loads(metadata["classes"]), metadata["threshold"]) == (classifier.classes, "1.5")
+    (scores,) = session.run(["score"], {"images": images})
+    np.testing.assert_allclose(scores, [item.score for item in classifier.predict(images)], atol=2e-3)
+
+    FewShotClassifier(tmp_path / "onnx").fit(support).save(tmp_path / "onnx", overwrite=True)
+    assert not (tmp_path / "onnx" / "classifier.onnx").exists()

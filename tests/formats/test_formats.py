@@ -50,7 +50,7 @@ def test_checkpoint(tmp_path):
     options = {"backbone": hm.load(SAVED / "model"), "device": "cpu", "resume": True}
     records = []
     model = hm.pretrain((IMAGES, LABELS), folder, callback=records.append, **options, **settings)
-    assert records[0]["step"] == 4
+    assert records[0]["step"] == 22  # A fresh start would report step 20 first.
     same(*predict(model), "checkpoint")
 
 

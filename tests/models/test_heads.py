@@ -93,3 +93,8 @@ def test_the_papers_resnet12_has_its_published_size():
     network = hm.ResNet12()
     assert round(sum(p.numel() for p in network.parameters()) / 1e6, 1) == 12.4
     assert [mean.shape[1] for mean in network.stages(torch.zeros(2, 3, 16, 16))] == [64, 160, 320, 640]
+
+
+def test_a_mean_of_whole_numbers_does_not_round_mixed_images():
+    backbone = tiny.backbone(mean=(0, 0, 0), std=(1, 1, 1))
+    assert backbone.normalize(torch.full((1, 2, 2, 3), 127.5)).unique().tolist() == [0.5]

@@ -23,6 +23,17 @@ def test_values_and_gradients_match_the_direct_sum_in_float64(shape, layout):
         assert (value - truth).norm() / truth.norm() < 1e-5
 
 
+@pytest.mark.parametrize("side", [2, 4])
+def test_autocast_is_as_exact_as_bf16_allows(side):
+    conv, x = tiny.seeded(lambda: Conv3x3(40, 56)), tiny.seeded(lambda: torch.randn(130, 40, side, side))
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = conv(x.bfloat16())
+    exact = conv2d(x.double(), conv.weight.double(), padding=1)
+    results = [(y, *torch.autograd.grad(y.square().sum(), conv.weight)) for y in (ours, exact)]
+    for value, truth in zip(*results, strict=True):
+        assert (value - truth).norm() / truth.norm() < 1e-2
+
+
 def test_a_gradient_penalty_can_differentiate_twice():
     conv = tiny.seeded(lambda: Conv3x3(48, 48))
     x = tiny.seeded(lambda: torch.randn(8, 48, 8, 8)).requires_grad_()

@@ -5,12 +5,8 @@ import pytest
 import torch
 
 from hypermix_fast import ops
+from tests.cuda_ops import CUDA_OPS
 from tests.ops.cases import SCORES
-
-# Ops with a CUDA kernel in ONNX Runtime at opset 18.
-CUDA_OPS = """Add ArgMax Clip Concat ConstantOfShape Div Equal Exp Identity LessOrEqual
-Log MatMul Mul ReduceL2 ReduceLogSumExp ReduceMax ReduceSum ScatterElements Shape Softmax Split
-Sub Transpose Unsqueeze Where"""
 
 
 class Head(torch.nn.Module):
@@ -46,7 +42,7 @@ def run(model, inputs):
 
 def test_every_axis_is_dynamic_and_every_op_runs_on_cuda(model):
     assert all(axis.dim_param for port in model.graph.input for axis in port.type.tensor_type.shape.dim)
-    assert {node.op_type for node in model.graph.node} <= set(CUDA_OPS.split())
+    assert {node.op_type for node in model.graph.node} <= CUDA_OPS
 
 
 @pytest.mark.parametrize("sizes", [(3, 25, 30, 2, 17), (1, 1, 1, 1, 1), (1, 7, 2, 1, 4)], ids=str)

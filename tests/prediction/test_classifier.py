@@ -12,6 +12,7 @@ from PIL import Image
 import hypermix_fast as hm
 from hypermix_fast import FewShotClassifier, InputError
 from hypermix_fast.prediction import examples
+from tests import tiny
 
 
 @pytest.fixture
@@ -218,3 +219,9 @@ def test_an_exported_model_needs_no_torch(classifier, model, support, tmp_path):
     expected = [classifier.threshold, *scores(classifier, support)]
     np.testing.assert_allclose(np.array(done.stdout.split(), float), expected, rtol=1e-3)
     assert FewShotClassifier.load(tmp_path / "saved", model).classes == classifier.classes
+
+
+def test_a_head_that_would_accept_everything_refuses_one_class():
+    images = tiny.splits()["test"].load(range(5), tiny.SIZE)
+    with pytest.raises(InputError, match="at least two"):
+        FewShotClassifier(tiny.model("finetune")).fit(images, "only")

@@ -97,7 +97,7 @@ def test_names_stay_text(predict, support, new, tmp_path):
     assert {source[:22] for source in page.values("src")} == {"data:image/jpeg;base64"}
 
     (support / name / "bad.png").write_text("no")
-    assert f"{shown}/bad.png" in str(predict(new).exception)
+    assert f"{name}/bad.png" in str(predict(new).exception)
 
 
 @pytest.mark.parametrize("name", ["=A1", "+1", "-1", "@x", " =A1"])

@@ -138,7 +138,25 @@ def test_the_output_folder_is_guarded(tmp_path):
     assert run("features", tmp_path, resume=True, seed=1).history["settings"]["seed"] == 1
 
 
-def test_resume_does_not_take_over_a_strangers_files(tmp_path):
-    (tmp_path / "model.safetensors").write_text("theirs")
+def test_overwrite_and_resume_together_replace_another_run_and_continue_their_own(tmp_path):
+    stopped("features", tmp_path)
+    stopped("features", tmp_path, seed=1, overwrite=True, resume=True)
+    records = []
+    resumed = run("features", tmp_path, seed=1, overwrite=True, resume=True, callback=records.append)
+    assert records[0]["step"] == 3
+    tiny.assert_same_weights(resumed, run("features", seed=1))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"model.safetensors": "theirs"},
+        {"model.safetensors": "theirs", "metrics.jsonl": ""},
+        {"metrics.jsonl": '{"step": 1, "loss": 2.5}\n'},
+    ],
+)
+def test_resume_does_not_take_over_a_strangers_files(files, tmp_path):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
     with pytest.raises(hm.InputError, match="not empty"):
         run("features", tmp_path, resume=True)

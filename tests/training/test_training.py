@@ -138,3 +138,15 @@ def test_bad_settings_are_refused_before_any_work(options, message, tmp_path, mo
     with pytest.raises(hm.InputError, match=message):
         hm.train(DATA, tiny.backbone(), tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_backbones_classes_are_neither_validated_on_nor_called_novel(tmp_path):
+    images = synthetic_images(16, 12, size=tiny.SIZE)
+    # One name is not UTF-8, as folders from old archives are.
+    data = images.load_all(tiny.SIZE), [f"caf\udce9 {label}" for label in images.labels]
+    first = hm.pretrain(data, tmp_path, backbone=tiny.backbone(), epochs=1, seed=0).history
+    second = hm.train(data, tmp_path, steps=np.int64(1), seed=1).history
+    assert second["validation_classes"] == first["validation_classes"]
+    model = hm.train(tiny.splits(), tmp_path, steps=0)
+    for head in None, "cosine":
+        assert hm.evaluate(model, data, episodes=2, head=head).settings["novel_classes"] is False

@@ -72,6 +72,7 @@ def fill_disk():
 
 if __name__ == "__main__":
     keep_last_state()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
     # Each fault gets a fork, because importing torch costs more than all the runs.
     for job, out, fault, write in (argument.split(",") for argument in sys.argv[1:]):
         if fault == "shared":
