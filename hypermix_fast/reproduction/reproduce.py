@@ -158,7 +158,7 @@ def _differences(
         "steps, at 5 shots only, with the settings that the feature-space search chose.",
         "The backbone stays frozen under a hypernetwork; the paper says that fine-tuning it helps somewhat.",
         f"ProtoNet methods fine-tune the backbone for {budget.finetune_steps:,} steps in input space, with "
-        "BatchNorm in eval mode and the hypernetwork's choices for OE and ODIN.",
+        "AdamW at 1e-5, BatchNorm in eval mode, and the hypernetwork's choices for OE and ODIN.",
         "Every run keeps its best state on the validation classes, which may be its start.",
         f"The search keeps the best validation AUROC after {budget.search_steps:,} steps in feature space. "
         f"ODIN's runs on {budget.odin_search_episodes:,} episodes.",

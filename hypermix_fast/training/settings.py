@@ -18,6 +18,7 @@ METHODS = {
     "hypermix": {"parammix", "ooemix"},
 }
 PRECISIONS = ("auto", "fp32", "bf16")
+_ADAMW_RATE = 2e-4
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class TrainSettings:
     steps: int = 800
     episodes_per_step: int = 4
     optimizer: str = "adamw"
-    learning_rate: float = 2e-4
+    learning_rate: float = _ADAMW_RATE
     finetune: bool = False
     mix_space: str = "feature"
     param_mix: Beta = (2.0, 5.0)
@@ -94,9 +95,10 @@ def train_settings(preset: str, image_size: int, changes: dict[str, Any]) -> Tra
             mirror=False,
             images_per_class=None,
         )
-    # ProtoNet has no parameters of its own, so training it means training the backbone.
+    # ProtoNet has no parameters of its own, so training it means training the backbone. Its logits are
+    # unscaled distances, whose gradients are large enough for the paper's SGD to diverge.
     if changes.get("head") == "protonet" and changes.get("steps") != 0:
-        changes = {"finetune": True} | changes
+        changes = {"finetune": True, "optimizer": "adamw", "learning_rate": _ADAMW_RATE} | changes
     if changes.get("finetune"):
         changes = {"mix_space": "input"} | changes
     if changes.get("mix_space") == "input":
