@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import hypermix_fast as hm
+from hypermix_fast.data.cifar import SPLITS
 from hypermix_fast.reproduction import paper, workbench
+from hypermix_fast.reproduction.reproduce import _benchmark
 from hypermix_fast.reproduction.results import summarise
 from tests import tiny
 
@@ -75,6 +77,12 @@ def test_the_default_row_is_what_train_and_evaluate_give(tmp_path):
     assert results["figures"]["Default model"]["5 shots"]["auroc"]["mean"] == pytest.approx(
         report.auroc.mean, abs=0.01
     )
+
+
+def test_the_papers_test_classes_are_recognised():
+    names = SPLITS["test"].split()
+    images = hm.ImageSet.from_arrays(np.zeros((20, 4, 4, 3), np.uint8), names)
+    assert [_benchmark(data) for data in (images, DATA["test"])] == ["CIFAR-FS", None]
 
 
 def test_gains_are_paired():

@@ -123,7 +123,7 @@ def _claim_folder(path: Path, setup: dict[str, Any]) -> None:
 
 def _benchmark(test: ImageSet) -> str | None:
     """Which of the paper's data sets has these test classes. miniImageNet's are WordNet ids."""
-    if set(test.classes) == set(SPLITS["test"]):
+    if set(test.classes) == set(SPLITS["test"].split()):
         return "CIFAR-FS"
     return "miniImageNet" if len(test.classes) == 20 and "n01930112" in test.classes else None
 
@@ -155,7 +155,8 @@ def _differences(
         f"Hypernetworks train for {budget.steps:,} steps on cached features of unaugmented images, and mix "
         "those features. The paper trains for 10,000 steps on augmented images, and mixes the images.",
         f'The rows marked "input space" augment and mix images as the paper does, for {budget.input_steps:,} '
-        "steps, at 5 shots only, with the settings that the feature-space search chose.",
+        "steps, at 5 shots only, with the settings that the feature-space search chose. Their gains are "
+        "over their own MSP row.",
         "The backbone stays frozen under a hypernetwork; the paper says that fine-tuning it helps somewhat.",
         f"ProtoNet methods fine-tune the backbone for {budget.finetune_steps:,} steps in input space, with "
         "AdamW at 1e-5, BatchNorm in eval mode, and the hypernetwork's choices for OE and ODIN.",

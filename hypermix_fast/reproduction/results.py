@@ -77,10 +77,10 @@ def _table(cells: Cells, name: str, benchmark: str | None) -> dict[str, Any]:
     columns, published = _COLUMNS[name], paper.TABLES[name].get(benchmark or "", {})
     rows = [*paper.TABLES[name]["CIFAR-FS"], *(INPUT_ROWS if name == "table1" else ()), UNMIRRORED, DEFAULT]
     base = rows[0] if name == "table2" else "MSP"
+    bases = {row: "MSP, input space" if row in INPUT_ROWS else base for row in rows if row in cells}
     gains = {
-        row: {test: _gains(cells, row, base, test)["auroc"] for test, _ in columns if test in cells[row]}
-        for row in rows
-        if row in cells
+        row: {test: _gains(cells, row, own, test)["auroc"] for test, _ in columns if test in cells[row]}
+        for row, own in bases.items()
     }
     return {"columns": columns, "paper": published, "auroc_gain_over": base, "auroc_gains": gains}
 
