@@ -41,20 +41,20 @@ class Runtime:
     def provider(self) -> str:
         return CUDA if self.kind == "cuda" else CPU
 
-    def open(self, model: Path | bytes) -> "Graph":
+    def open(self, model: Path | bytes, threads: int | None = None) -> "Graph":
         """Only the first graph may move "auto" to the CPU, so that all of them share a device."""
         session = None
         if self.kind == "cuda":
             try:
-                session = self._session(model)
+                session = self._session(model, threads)
             except InputError as error:
                 self._leave_cuda(str(error))
         self.optional = False
-        return Graph(session or self._session(model), self.kind, self.index)
+        return Graph(session or self._session(model, threads), self.kind, self.index)
 
-    def _session(self, model: Path | bytes) -> Any:
+    def _session(self, model: Path | bytes, threads: int | None) -> Any:
         options = ort.SessionOptions()
-        options.intra_op_num_threads = self.threads
+        options.intra_op_num_threads = threads or self.threads
         options.log_severity_level = 3
         # Each session has its own threads, which would go on spinning while the next one works.
         options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from hypermix_fast.files import StrPath
 _BATCH_PIXELS = {"cpu": 2**16, "cuda": 2**21}
 _BATCH_FLOATS = {"cpu": 2**20, "cuda": 2**27}
 _SMALL_BATCH = 8
+_BATCHES_A_THREAD = 4
 # Fewer images than this do not repay reading Winograd's filters, which are four times the size.
 _WINOGRAD_IMAGES = 16
 
@@ -57,7 +59,7 @@ class EpisodeScorer:
         if not (self.folder / files.WINOGRAD).exists():  # It is only faster, so it may be left behind.
             config["files"].pop(files.WINOGRAD, None)
         self._runtime = choose_runtime(device, self.precision, threads)
-        self._graphs: dict[str, Graph] = {}
+        self._graphs: dict[tuple[str, int | None], Graph] = {}
         self._lock = threading.Lock()
         self.graph(files.HYPERNETWORK)
         self.provider = self._runtime.provider
@@ -86,14 +88,21 @@ class EpisodeScorer:
         size = min(256, 1 << max(size, _SMALL_BATCH).bit_length() - 1)
         fast = not cuda and len(images) >= _WINOGRAD_IMAGES and files.WINOGRAD in self.config["files"]
         features = np.empty((len(images), self.dim), np.float32)
-        for start in range(0, len(images), size):
+        starts, threads = range(0, len(images), size), self._runtime.threads
+        # A batch to each thread beats sharing out each op, as no thread waits for another.
+        apart = not cuda and threads > 1 and len(starts) >= _BATCHES_A_THREAD * threads
+        backbone = self.graph(files.WINOGRAD if fast else files.BACKBONE, 1 if apart else None)
+
+        def run(start: int) -> None:
             batch = images[start : start + size]
             count = len(batch)
             if cuda:  # cuDNN plans afresh for each new shape.
                 missing = (_SMALL_BATCH if count <= _SMALL_BATCH else size) - count
                 batch = np.pad(batch, [(0, missing), (0, 0), (0, 0), (0, 0)])
-            backbone = self.graph(files.WINOGRAD if fast else files.BACKBONE)
             features[start : start + count] = backbone.run({"images": batch}, ["features"])[0][:count]
+
+        with ThreadPoolExecutor(threads) as pool:
+            list((pool.map if apart else map)(run, starts))
         return features
 
     def encode(self, features: Floats) -> Table:
@@ -140,13 +149,13 @@ class EpisodeScorer:
         check_choice("the output", output, (*files.SCORE_OUTPUTS, "logits"))
         return output
 
-    def graph(self, name: str) -> Graph:
-        """One of the folder's graphs, loaded on first use."""
+    def graph(self, name: str, threads: int | None = None) -> Graph:
+        """One of the folder's graphs, loaded on first use. By default a run has all the scorer's threads."""
         with self._lock:
-            if name not in self._graphs:
+            if (name, threads) not in self._graphs:
                 files.check_content(self.folder / name, self.config["files"][name])
-                self._graphs[name] = self._runtime.open(self.folder / name)
-            return self._graphs[name]
+                self._graphs[name, threads] = self._runtime.open(self.folder / name, threads)
+            return self._graphs[name, threads]
 
 
 def _pixels(images: NDArray[Any], size: int) -> NDArray[np.uint8]:

@@ -81,7 +81,7 @@ def test_the_default_row_is_what_train_and_evaluate_give(tmp_path):
 
 def test_the_papers_test_classes_are_recognised():
     names = SPLITS["test"].split()
-    images = hm.ImageSet.from_arrays(np.zeros((20, 4, 4, 3), np.uint8), names)
+    images = hm.ImageSet.from_arrays(np.zeros((20, 8, 8, 3), np.uint8), names)
     assert [_benchmark(data) for data in (images, DATA["test"])] == ["CIFAR-FS", None]
 
 

@@ -1,5 +1,7 @@
 """What runs a model for the evaluator: torch, or ONNX Runtime."""
 
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
@@ -82,9 +84,15 @@ def embed_images(
     chosen = np.arange(len(images)) if indices is None else indices
     step = min(1024, max(1, _CHUNK_BYTES // (3 * engine.image_size**2 * 64)) * 64)
     parts = []
-    with track("Embedding images", len(chosen), progress) as advance:
-        for start in range(0, len(chosen), step):
-            parts.append(engine.embed(images.load(chosen[start : start + step], engine.image_size)))
+    with track("Embedding images", len(chosen), progress) as advance, ThreadPoolExecutor(1) as reader:
+        # The next chunk is decoded while this one is embedded.
+        loads = (
+            reader.submit(images.load, chosen[start : start + step], engine.image_size)
+            for start in range(0, len(chosen), step)
+        )
+        for load, _ in pairwise(chain(loads, [None])):
+            assert load
+            parts.append(engine.embed(load.result()))
             advance(len(parts[-1]))
     features = np.concatenate(parts)
     check_finite(features, lambda rows: images.names(chosen[rows]))

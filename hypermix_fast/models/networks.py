@@ -33,6 +33,8 @@ def timm_backbone(name: str, image_size: int | None = None, *, pretrained: bool 
 
 def transfer_stages(backbone: Backbone) -> int:
     """How many stages to join. In a pretrained CNN earlier ones keep what its own classes did not need."""
+    if isinstance(backbone.network, ResNet12):
+        return min(2, len(backbone.network.widths))
     if backbone.timm_name is None or not hasattr(backbone.network, "forward_intermediates"):
         return 1
     stages: Any = getattr(backbone.network, "feature_info", [])

@@ -15,6 +15,8 @@ MIN_CHANNEL_PAIRS = 2048
 _MIN_TILES = 32
 # A chunk of this many tiles stays in the cache between its steps.
 _CHUNK_TILES = 256
+# Only AMD's CPUs have SSE4a. There torch's convolutions use AVX-512 and its matrix products are half as fast.
+_PAYS = not all(torch.cpu.get_capabilities().get(flag) for flag in ("sse4a", "avx512_f"))
 
 
 def _squared(rows: list[list[float]]) -> Tensor:
@@ -69,9 +71,10 @@ class Conv3x3(nn.Conv2d):
         if (height, width) == (2, 2):
             return dense_conv(x, self.weight.to(x.dtype))
         # Fewer bits could not bear the transforms' rounding.
-        if x.dtype != torch.float32 or torch.is_autocast_enabled("cpu") or min(height, width) < 4:
-            return super().forward(x)
-        return winograd_conv(x, self.weight)
+        full = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if _PAYS and full and min(height, width) >= 4:
+            return winograd_conv(x, self.weight)
+        return super().forward(x)
 
 
 def dense_conv(x: Tensor, weight: Tensor) -> Tensor:

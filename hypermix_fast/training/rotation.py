@@ -78,19 +78,19 @@ PRESETS = {
     "best": PretrainSettings(
         widths=(48, 96, 192, 384),
         pooling="early",
-        epochs=36,
+        epochs=88,
         batch_size=256,
         optimizer="muon",
         learning_rate=0.08,
         all_turns=False,
         turned_share=0.5,
-        small_share=0.4,
+        small_share=0.5,
         label_smoothing=0.1,
         shift=0.75,
         reflect=True,
         jitter=0.2,
         mirror=True,
-        validations=10,
+        validations=1,
     ),
     "paper": PretrainSettings(),
 }
@@ -99,7 +99,7 @@ PRESETS = {
 class RotationObjective(Objective):
     """With `all_turns`, the paper's loss: each image four ways, and a rotation head on the class logits.
 
-    Otherwise `turned_share` of a batch is turned, and the rotation head reads the features.
+    Otherwise `turned_share` of a batch is turned, and each turn of a class is a class of its own.
     """
 
     def __init__(
@@ -122,9 +122,9 @@ class RotationObjective(Objective):
         self.padding = round(settings.shift * crop_padding(backbone.image_size))
         self.validation = Validation(val, 5, 5)
 
-        self.classifier = nn.Linear(backbone.widths[-1], len(train.classes))
-        inputs = len(train.classes) if settings.all_turns else backbone.widths[-1]
-        self.rotation = nn.Linear(inputs, 4) if settings.all_turns or settings.turned_share else None
+        self.joint = bool(settings.turned_share) and not settings.all_turns
+        self.classifier = nn.Linear(backbone.widths[-1], len(train.classes) * (4 if self.joint else 1))
+        self.rotation = nn.Linear(len(train.classes), 4) if settings.all_turns else None
         self.to(device).train().requires_grad_(True)
         self._order: tuple[int, np.ndarray] | None = None
 
@@ -162,14 +162,12 @@ class RotationObjective(Objective):
 
     def forward(self, batch: Batch, phase: int) -> Tensor:
         x = self.feed.augment(batch["rows"], batch["params"])
-        features = self.feed.features(avg_pool2d(x, 2) if phase else x)
-        logits = self.classifier(features)
-        loss = cross_entropy(logits, batch["labels"].flatten(), label_smoothing=self.settings.label_smoothing)
+        logits = self.classifier(self.feed.features(avg_pool2d(x, 2) if phase else x))
+        labels, turns = batch["labels"].flatten(), batch["params"][..., 3].flatten().long()
+        targets = 4 * labels + turns if self.joint else labels
+        loss = cross_entropy(logits, targets, label_smoothing=self.settings.label_smoothing)
         if self.rotation is None:
             return loss
-        turns = batch["params"][..., 3].flatten().long()
-        if not self.settings.all_turns:
-            return loss + cross_entropy(self.rotation(features), turns)
         one_hot = turns[:, None] == torch.arange(4, device=turns.device)
         return loss + binary_cross_entropy_with_logits(self.rotation(logits), one_hot.float())
 

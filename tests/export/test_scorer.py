@@ -192,6 +192,14 @@ def test_a_cuda_provider_that_does_not_load_is_never_silent(exports, monkeypatch
         assert EpisodeScorer(exports.folder("own")).provider == "CPUExecutionProvider"
 
 
+def test_a_batch_to_each_thread_gives_the_same_features_in_order(exports, pixels, monkeypatch):
+    wanted = EpisodeScorer(exports.folder("average"), device="cpu", threads=1).embed(pixels)
+    monkeypatch.setattr(scorer_module, "_BATCH_PIXELS", {"cpu": 1})
+    scorer = EpisodeScorer(exports.folder("average"), device="cpu", threads=2)
+    np.testing.assert_allclose(scorer.embed(np.concatenate([pixels] * 3)), np.tile(wanted, (3, 1)), **CLOSE)
+    assert any(threads == 1 for _, threads in scorer._graphs)
+
+
 def test_cuda_gets_two_batch_shapes_and_plain_convolutions(exports, pixels, monkeypatch):
     scorer = EpisodeScorer(exports.folder("average"), device="cpu")
     wanted, graph, sizes = scorer.embed(pixels), scorer.graph("backbone.onnx"), []

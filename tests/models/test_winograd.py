@@ -6,6 +6,11 @@ from hypermix_fast.models.winograd import Conv3x3
 from tests import tiny
 
 
+@pytest.fixture(autouse=True)
+def on_any_cpu(monkeypatch):
+    monkeypatch.setattr("hypermix_fast.models.winograd._PAYS", True)
+
+
 @pytest.mark.parametrize("shape", [(130, 2, 2), (300, 4, 4), (70, 8, 8), (3, 10, 21), (1, 68, 68), (2, 3, 3)])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_values_and_gradients_match_the_direct_sum_in_float64(shape, layout):

@@ -97,6 +97,19 @@ def test_the_papers_pretraining_loss():
     )
 
 
+def test_each_turn_of_a_class_is_a_class_of_its_own():
+    model, objective = pretraining("best")
+    batch = draw(objective)
+    turns = batch["params"][:, 0, 3].long()
+    assert turns.bincount().tolist() == [6, 2, 2, 2]
+    logits = objective.classifier(
+        model.backbone.network(objective.feed.augment(batch["rows"], batch["params"]))
+    )
+    logs = logits.log_softmax(-1).view(12, len(DATA["train"].classes), 4)
+    expected = -0.9 * logs[range(12), batch["labels"][:, 0], turns].mean() - 0.1 * logs.mean()
+    torch.testing.assert_close(objective(batch, 0), expected, atol=1e-4, rtol=0)
+
+
 def test_an_epoch_shows_each_image_once_and_the_papers_rate_falls_in_steps():
     _, objective = pretraining("paper")
     first, second = (torch.cat([draw(objective, s)["rows"][:, 0] for s in range(e, e + 20)]) for e in (0, 20))
