@@ -62,7 +62,7 @@ class Assets:
                     module.momentum = 1.0
             sample = synthetic_images(16, 2, SIZE).load(np.arange(32), size)
             backbone.train()(torch.from_numpy(sample))
-            backbone = backbone.with_options(mirror=name == "best")
+            backbone = backbone.with_options(mirror=True, stages=2) if name == "best" else backbone
             return hm.HyperMix(backbone, "mlp" if name == "paper" else "residual").eval()
 
     def saved(self, name: str, size: int = SIZE) -> Path:
