@@ -29,14 +29,14 @@ def test_values_and_gradients_match_the_direct_sum_in_float64(shape, layout):
 
 
 @pytest.mark.parametrize("side", [2, 4])
-def test_autocast_is_as_exact_as_bf16_allows(side):
+def test_under_autocast_the_error_is_at_most_twice_torchs_own(side):
     conv, x = tiny.seeded(lambda: Conv3x3(40, 56)), tiny.seeded(lambda: torch.randn(130, 40, side, side))
     with torch.autocast("cpu", torch.bfloat16):
-        ours = conv(x.bfloat16())
+        ours, theirs = conv(x.bfloat16()), conv2d(x.bfloat16(), conv.weight, padding=1)
     exact = conv2d(x.double(), conv.weight.double(), padding=1)
-    results = [(y, *torch.autograd.grad(y.square().sum(), conv.weight)) for y in (ours, exact)]
-    for value, truth in zip(*results, strict=True):
-        assert (value - truth).norm() / truth.norm() < 1e-2
+    results = [(y, *torch.autograd.grad(y.square().sum(), conv.weight)) for y in (ours, theirs, exact)]
+    for value, rival, truth in zip(*results, strict=True):
+        assert (value - truth).norm() <= 2 * (rival - truth).norm()
 
 
 def test_a_gradient_penalty_can_differentiate_twice():
