@@ -20,6 +20,7 @@ from hypermix_fast.cli import keep_freed_memory
 from hypermix_fast.evaluation.engine import embed_images, open_engine
 from hypermix_fast.files import read_json, write_json
 from hypermix_fast.models.networks import resnet12_backbone
+from hypermix_fast.reproduction.paper import TABLES
 from hypermix_fast.training.rotation import PRESETS, RotationObjective
 
 RESULTS = ROOT / "docs" / "results" / "from-scratch.json"
@@ -82,7 +83,8 @@ def plot(results: dict) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 3), layout="constrained")
-    panels = ("accuracy", "Accuracy", 81.33), ("auroc", "AUROC", 82.43)
+    accuracy, auroc, *_ = TABLES["table1"]["CIFAR-FS"]["HyperMix"]
+    panels = ("accuracy", "Accuracy", accuracy), ("auroc", "AUROC", auroc)
     for axes, (key, title, paper) in zip(figure.subplots(1, 2), panels, strict=True):
         for preset in dict.fromkeys(entry["preset"] for entry in results.values()):
             runs = [entry for entry in results.values() if entry["preset"] == preset]

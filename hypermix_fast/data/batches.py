@@ -1,10 +1,11 @@
 """Many images at once, on as many threads as help."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -20,6 +21,8 @@ _THREADED_SIZE = 96
 _THREADED_FILE = 8192
 _PART = 64
 _NAMED = 20
+
+Result = TypeVar("Result")
 
 
 class Failure(NamedTuple):
@@ -49,21 +52,25 @@ def read_images(sources: Iterable[ImageSource], size: int) -> Pixels:
 
 def stream_images(sources: Iterable[ImageSource], size: int, batch_size: int = 64) -> Iterator[ImageBatch]:
     """Yield batches in order, reading one ahead. A bad image is reported, and stops nothing."""
-    from concurrent.futures import ThreadPoolExecutor
-
     check_size(size)
     check_range("the batch size", batch_size, 1)
     remaining = _pairs(sources, size)
-    with ThreadPoolExecutor(1) as reader:
-        ahead, start = None, 0
-        while True:
-            batch = list(islice(remaining, batch_size))
-            ready, ahead = ahead, reader.submit(_sift, batch, size, start) if batch else None
-            start += len(batch)
+    batches = iter(lambda: list(islice(remaining, batch_size)), [])
+    yield from one_ahead(partial(_sift, batch, size, n * batch_size) for n, batch in enumerate(batches))
+
+
+def one_ahead(jobs: Iterable[Callable[[], Result]]) -> Iterator[Result]:
+    """Yield each job's result, while another thread works on the next."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as worker:
+        ahead = None
+        for job in jobs:
+            ready, ahead = ahead, worker.submit(job)
             if ready:
                 yield ready.result()
-            if not ahead:
-                return
+        if ahead:
+            yield ahead.result()
 
 
 def read_batch(sources: Sequence[ImageSource], size: int) -> tuple[Pixels, list[Failure]]:

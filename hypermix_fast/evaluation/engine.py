@@ -1,7 +1,6 @@
 """What runs a model for the evaluator: torch, or ONNX Runtime."""
 
-from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, pairwise
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from hypermix_fast.arrays import Floats, check_finite
 from hypermix_fast.config import TIMM, read_config
 from hypermix_fast.data import ImageSet
+from hypermix_fast.data.batches import one_ahead
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.data.images import is_path
 from hypermix_fast.errors import InputError
@@ -84,15 +84,13 @@ def embed_images(
     chosen = np.arange(len(images)) if indices is None else indices
     step = min(1024, max(1, _CHUNK_BYTES // (3 * engine.image_size**2 * 64)) * 64)
     parts = []
-    with track("Embedding images", len(chosen), progress) as advance, ThreadPoolExecutor(1) as reader:
-        # The next chunk is decoded while this one is embedded.
-        loads = (
-            reader.submit(images.load, chosen[start : start + step], engine.image_size)
-            for start in range(0, len(chosen), step)
-        )
-        for load, _ in pairwise(chain(loads, [None])):
-            assert load
-            parts.append(engine.embed(load.result()))
+    loads = (
+        partial(images.load, chosen[start : start + step], engine.image_size)
+        for start in range(0, len(chosen), step)
+    )
+    with track("Embedding images", len(chosen), progress) as advance:
+        for pixels in one_ahead(loads):
+            parts.append(engine.embed(pixels))
             advance(len(parts[-1]))
     features = np.concatenate(parts)
     check_finite(features, lambda rows: images.names(chosen[rows]))
