@@ -79,6 +79,14 @@ def test_the_default_row_is_what_train_and_evaluate_give(tmp_path):
     )
 
 
+def test_it_validates_on_classes_that_the_backbone_has_not_seen(tmp_path):
+    splits = tiny.splits(18, (14, 1, 10))
+    data = {"train": splits["train"], "test": splits["test"]}
+    backbone = hm.pretrain(data, backbone=tiny.backbone(), epochs=1, seed=3)
+    setup = hm.reproduce(data, tmp_path, backbone=backbone, default_only=True, **BUDGET)["setup"]
+    assert setup["validation_data"] == backbone.history["settings"]["validation_data"]
+
+
 def test_the_papers_test_classes_are_recognised():
     names = SPLITS["test"].split()
     images = hm.ImageSet.from_arrays(np.zeros((20, 8, 8, 3), np.uint8), names)

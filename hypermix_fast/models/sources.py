@@ -44,6 +44,11 @@ def open_backbone(source: BackboneSource, image_size: int | None = None, data_si
     )
 
 
+def trained_classes(source: BackboneSource | None) -> list[str]:
+    """The classes that a backbone is known to have trained on."""
+    return list(history_of(source).get("training_classes", ()))
+
+
 def history_of(source: BackboneSource | None) -> dict[str, Any]:
     """How a backbone was trained, if that was here."""
     if isinstance(source, HyperMix):

@@ -14,7 +14,7 @@ from hypermix_fast.errors import InputError, check_range
 from hypermix_fast.files import StrPath, atomic, check_output, read_json, write_json
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.networks import describe_network, transfer_stages
-from hypermix_fast.models.sources import BackboneSource, history_of, open_backbone
+from hypermix_fast.models.sources import BackboneSource, history_of, open_backbone, trained_classes
 from hypermix_fast.reproduction.default_experiments import run_default
 from hypermix_fast.reproduction.paper_experiments import PaperExperiments, covariance_spectra
 from hypermix_fast.reproduction.results import summarise
@@ -57,7 +57,8 @@ def reproduce(
         check_range(name, value, {"episodes": 2, "seed": 0}.get(name, 1))
     folder, target = Path(out), pick_device(device)
     check_output(folder, allowed=(RESULTS, REPORT, WORK) if (folder / WORK).is_dir() else ())
-    (base, val), test = open_training(data, seed), open_split(data, "test")
+    base, val = open_training(data, seed, seen=trained_classes(backbone))
+    test = open_split(data, "test")
     assert val is not None
     if not test.novel or (test.named and not set(test.classes).isdisjoint(base.classes + val.classes)):
         raise InputError("reproduce needs a test split whose classes are apart from those that it trains on")

@@ -9,7 +9,7 @@ from hypermix_fast.errors import check_choice
 from hypermix_fast.files import StrPath
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.resnet12 import ResNet12
-from hypermix_fast.models.sources import BackboneSource, history_of, open_backbone
+from hypermix_fast.models.sources import BackboneSource, open_backbone, trained_classes
 from hypermix_fast.training.loop import fit
 from hypermix_fast.training.processes import join_world, seeded
 from hypermix_fast.training.rotation import PRESETS, RotationObjective
@@ -43,7 +43,7 @@ def pretrain(
     check_choice("the preset", preset, PRESETS)
     chosen = with_changes(PRESETS[preset], settings)
     with join_world(device) as world, seeded(chosen.seed, world.device):
-        seen = history_of(backbone).get("training_classes", ())
+        seen = trained_classes(backbone)
         base, val = open_training(data, chosen.seed, seen=seen)
         assert val is not None
         source = ResNet12(chosen.widths, chosen.pooling) if backbone is None else backbone

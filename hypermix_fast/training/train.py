@@ -12,7 +12,7 @@ from hypermix_fast.files import StrPath
 from hypermix_fast.models.heads import ResidualHead
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.networks import transfer_stages
-from hypermix_fast.models.sources import BackboneSource, history_of, open_backbone
+from hypermix_fast.models.sources import BackboneSource, open_backbone, trained_classes
 from hypermix_fast.training.loop import fit
 from hypermix_fast.training.meta import BaseData, MetaObjective
 from hypermix_fast.training.processes import join_world, seeded
@@ -47,7 +47,7 @@ def train(
     seed = settings.get("seed", 0)
     check_range("the seed", seed, 0, 2**62)
     with join_world(device) as world, seeded(seed, world.device):
-        seen = history_of(backbone).get("training_classes", ())
+        seen = trained_classes(backbone)
         base, val = open_training(data, seed, max(5, settings.get("n_way", 5)) + 1, seen)
         assert val is not None
         opened = open_backbone(backbone, image_size, base.native_size)
