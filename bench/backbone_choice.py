@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import hypermix_fast as hm
-from hypermix_fast.evaluation.engine import open_engine
+from hypermix_fast.engines.engine import open_engine
 
 PER_CLASS, EPISODES = 20, 2000
 

@@ -17,8 +17,8 @@ from bench.results import describe_machine
 from bench.rows import PAPER_STEPS
 from bench.timing import ROOT, cli
 from hypermix_fast.cli import keep_freed_memory
-from hypermix_fast.evaluation.engine import embed_images, open_engine
-from hypermix_fast.files import read_json, write_json
+from hypermix_fast.common.files import read_json, write_json
+from hypermix_fast.engines.engine import embed_images, open_engine
 from hypermix_fast.models.networks import resnet12_backbone
 from hypermix_fast.reproduction.paper import TABLES
 from hypermix_fast.training.rotation import PRESETS, RotationObjective

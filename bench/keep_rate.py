@@ -8,9 +8,9 @@ import argparse
 
 import numpy as np
 
-from hypermix_fast.arrays import Floats
+from hypermix_fast.common.arrays import Floats
 from hypermix_fast.data import ImageSet, open_split
-from hypermix_fast.evaluation.engine import Engine, embed_images, open_engine
+from hypermix_fast.engines.engine import Engine, embed_images, open_engine
 from hypermix_fast.prediction.fallback import stored_threshold
 from hypermix_fast.prediction.support import Support
 from hypermix_fast.prediction.threshold import support_threshold

@@ -6,7 +6,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from hypermix_fast.files import read_json, write_json
+from hypermix_fast.common.files import read_json, write_json
 
 Entry = dict[str, Any]
 _PACKAGES = "torch", "triton", "onnxruntime", "onnxruntime-gpu", "torchvision", "easyfsl", "numpy"

@@ -10,9 +10,9 @@ import hypermix_fast as hm
 from bench.assets import SIZE
 from bench.baselines.network import HyperNetwork
 from bench.timing import cli
-from hypermix_fast.evaluation.engine import open_engine
+from hypermix_fast.engines.engine import open_engine
+from hypermix_fast.engines.onnx.runtime import cuda_obstacle
 from hypermix_fast.evaluation.protocols import MetaTest, Sampled
-from hypermix_fast.export.runtime import cuda_obstacle
 
 # The largest error of the logits, relative to their norm. What int8 costs a trained model has its own case.
 _TOLERANCE = {"fp32": 1e-3, "fp16": 0.02, "int8": 0.2}

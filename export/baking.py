@@ -5,12 +5,12 @@ import json
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
-from hypermix_fast.config import FORMAT
 from hypermix_fast.data import RESIZE_RULE
-from hypermix_fast.export import folder as files
+from hypermix_fast.engines.onnx import folder as files
+from hypermix_fast.engines.onnx.scorer import EpisodeScorer
+from hypermix_fast.engines.onnx.serving import class_weights
 from hypermix_fast.export.editing import Editor
-from hypermix_fast.export.scorer import EpisodeScorer
-from hypermix_fast.export.serving import class_weights
+from hypermix_fast.models.config import FORMAT
 from hypermix_fast.prediction.classifier import FewShotClassifier
 
 UNKNOWN = -1

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hypermix_fast.arrays import Floats
-from hypermix_fast.data.arrays import Pixels
-from hypermix_fast.errors import HyperMixError
-from hypermix_fast.evaluation.torch_engine import TorchEngine
-from hypermix_fast.export import folder as files
-from hypermix_fast.export.scorer import EpisodeScorer
+from hypermix_fast.common.arrays import Floats
+from hypermix_fast.common.errors import HyperMixError
+from hypermix_fast.data.images.pixels import Pixels
+from hypermix_fast.engines.onnx import folder as files
+from hypermix_fast.engines.onnx.scorer import EpisodeScorer
+from hypermix_fast.engines.torch_engine import TorchEngine
 from hypermix_fast.prediction.classifier import FewShotClassifier
 
 FEATURE_LIMITS = {"fp32": 1e-3, "fp16": 3e-2, "int8": 0.5}

@@ -8,31 +8,31 @@ from typing import Any
 import onnx
 from onnx import ModelProto
 
-from hypermix_fast.arrays import check_finite
-from hypermix_fast.config import CHECKPOINT, CONFIG, WEIGHTS, header
+from hypermix_fast.common.arrays import check_finite
+from hypermix_fast.common.errors import InputError, check_choice
+from hypermix_fast.common.files import StrPath, check_output, staged, write_json
+from hypermix_fast.common.progress import note, track
 from hypermix_fast.data import DataSource, open_classes
-from hypermix_fast.data.arrays import Pixels
-from hypermix_fast.data.images import is_path
-from hypermix_fast.errors import InputError, check_choice
-from hypermix_fast.evaluation.torch_engine import open_torch_engine
-from hypermix_fast.export import folder as files
+from hypermix_fast.data.images.pixels import Pixels
+from hypermix_fast.data.images.reading import is_path
+from hypermix_fast.engines.onnx import folder as files
+from hypermix_fast.engines.onnx.runtime import choose_runtime
+from hypermix_fast.engines.onnx.scorer import EpisodeScorer
+from hypermix_fast.engines.torch_engine import open_torch_engine
 from hypermix_fast.export.baking import bake
 from hypermix_fast.export.checking import check_classifier, check_export
 from hypermix_fast.export.fp16 import to_fp16
 from hypermix_fast.export.int8 import to_int8
 from hypermix_fast.export.report import ExportReport
-from hypermix_fast.export.runtime import choose_runtime
 from hypermix_fast.export.samples import calibration_images, check_images
-from hypermix_fast.export.scorer import EpisodeScorer
 from hypermix_fast.export.simplifying import simplify
 from hypermix_fast.export.tracing import OPSET, trace_model
 from hypermix_fast.export.winograd import with_winograd
-from hypermix_fast.files import StrPath, check_output, staged, write_json
+from hypermix_fast.models.config import CHECKPOINT, CONFIG, WEIGHTS, header
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.saving import describe, load
 from hypermix_fast.prediction.classifier import DEFAULT_KEEP, FewShotClassifier, check_aim
 from hypermix_fast.prediction.saving import FILE
-from hypermix_fast.progress import note, track
 
 MAX_BYTES = 2_000_000_000  # An ONNX file holds 2 GiB at most.
 

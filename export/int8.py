@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, ValueInfoProto
 
-from hypermix_fast.data.arrays import Pixels
-from hypermix_fast.errors import InputError
+from hypermix_fast.common.errors import InputError
+from hypermix_fast.data.images.pixels import Pixels
+from hypermix_fast.engines.onnx.runtime import Runtime
 from hypermix_fast.export.editing import Editor, attributes
-from hypermix_fast.export.runtime import Runtime
 
 # Without VNNI a CPU adds two products in 16 bits, and 2 * 255 * 64 is the most that cannot saturate.
 WEIGHT_LIMIT = 64

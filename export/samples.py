@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import DataSource, find_images, open_split, read_images, synthetic_images
-from hypermix_fast.data.arrays import Pixels
-from hypermix_fast.data.images import is_path
-from hypermix_fast.errors import InputError
+from hypermix_fast.data.images.pixels import Pixels
+from hypermix_fast.data.images.reading import is_path
 
 CALIBRATION_IMAGES = 128
 HELD_OUT_IMAGES = 32

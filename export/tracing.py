@@ -16,8 +16,8 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 from torch.nn.functional import embedding
 
-from hypermix_fast.errors import InputError
-from hypermix_fast.export import folder as files
+from hypermix_fast.common.errors import InputError
+from hypermix_fast.engines.onnx import folder as files
 from hypermix_fast.export.editing import cut, name_axes
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.ops.logits import LOGIT_SCORES, NO_RIVAL, class_logits, score_logits

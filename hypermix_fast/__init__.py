@@ -9,14 +9,14 @@ __version__ = "0.1.0"
 _HOMES = {
     "data": ["ImageSet", "open_split", "read_image", "read_images"],
     "data.episodes": ["EpisodeSampler"],
-    "errors": ["HyperMixError", "InputError"],
+    "common.errors": ["HyperMixError", "InputError"],
     "evaluation.detectors": ["Mahalanobis", "Odin"],
     "evaluation.embedded": ["EpisodeBatch"],
     "evaluation.evaluator": ["evaluate", "evaluate_features"],
     "evaluation.metrics": ["auroc", "fpr_at_tpr"],
     "evaluation.report": ["Report"],
     "export.exporter": ["export_onnx"],
-    "export.scorer": ["EpisodeScorer"],
+    "engines.onnx.scorer": ["EpisodeScorer"],
     "models.backbone": ["Backbone"],
     "models.hypermix": ["HyperMix"],
     "models.resnet12": ["ResNet12"],
@@ -32,13 +32,14 @@ _HOMES = {
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 
 if TYPE_CHECKING:
+    from hypermix_fast.common.errors import HyperMixError as HyperMixError
+    from hypermix_fast.common.errors import InputError as InputError
     from hypermix_fast.data import ImageSet as ImageSet
     from hypermix_fast.data import open_split as open_split
     from hypermix_fast.data import read_image as read_image
     from hypermix_fast.data import read_images as read_images
     from hypermix_fast.data.episodes import EpisodeSampler as EpisodeSampler
-    from hypermix_fast.errors import HyperMixError as HyperMixError
-    from hypermix_fast.errors import InputError as InputError
+    from hypermix_fast.engines.onnx.scorer import EpisodeScorer as EpisodeScorer
     from hypermix_fast.evaluation.detectors import Mahalanobis as Mahalanobis
     from hypermix_fast.evaluation.detectors import Odin as Odin
     from hypermix_fast.evaluation.embedded import EpisodeBatch as EpisodeBatch
@@ -48,7 +49,6 @@ if TYPE_CHECKING:
     from hypermix_fast.evaluation.metrics import fpr_at_tpr as fpr_at_tpr
     from hypermix_fast.evaluation.report import Report as Report
     from hypermix_fast.export.exporter import export_onnx as export_onnx
-    from hypermix_fast.export.scorer import EpisodeScorer as EpisodeScorer
     from hypermix_fast.models.backbone import Backbone as Backbone
     from hypermix_fast.models.hypermix import HyperMix as HyperMix
     from hypermix_fast.models.resnet12 import ResNet12 as ResNet12

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import hypermix_fast as hm
-from hypermix_fast.evaluation.engine import open_engine
+from hypermix_fast.engines.engine import open_engine
 from hypermix_fast.training import objective as objective_module
 from hypermix_fast.training.meta import BaseData, MetaObjective
 from hypermix_fast.training.processes import World

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hypermix_fast as hm
-from hypermix_fast.data.cifar import SPLITS
+from hypermix_fast.data.sets.cifar import SPLITS
 from hypermix_fast.reproduction import paper, workbench
 from hypermix_fast.reproduction.reproduce import _benchmark
 from hypermix_fast.reproduction.results import summarise

@@ -8,7 +8,7 @@ import sys
 import typer
 
 from hypermix_fast.cli import evaluation, export, prediction, training
-from hypermix_fast.errors import HyperMixError, printable
+from hypermix_fast.common.errors import HyperMixError, printable
 
 app = typer.Typer(
     help='Few-shot image classification that can also answer "none of these".',

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from hypermix_fast.cli.options import Device, ImageSize, Model
-from hypermix_fast.errors import InputError
+from hypermix_fast.common.errors import InputError
 
 
 def predict(
@@ -61,7 +61,7 @@ def predict(
 
 def doctor(device: Device = "auto") -> None:
     """Show versions, devices and what would really run, and how to fix what is missing."""
-    from hypermix_fast.doctor import examine
+    from hypermix_fast.cli.doctor import examine
 
     findings = examine(device)
     print(*findings, sep="\n")

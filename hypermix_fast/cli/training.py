@@ -22,7 +22,7 @@ Mirror = Annotated[
 
 def demo(device: Device = "auto") -> None:
     """Pretrain, meta-train, export and meta-test on synthetic images, offline."""
-    from hypermix_fast.demo import run_demo
+    from hypermix_fast.cli.demo import run_demo
 
     report = run_demo(device)
     print(f"Unseen synthetic classes (chance is 20 accuracy and 50 AUROC):\n{report}")

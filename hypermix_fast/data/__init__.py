@@ -1,11 +1,11 @@
 """Images and data sets, as numpy arrays. Nothing here imports torch."""
 
-from hypermix_fast.data.batches import Failure, ImageBatch, read_images, stream_images
-from hypermix_fast.data.folders import find_images, open_classes
-from hypermix_fast.data.image_set import ImageSet
-from hypermix_fast.data.images import RESIZE_RULE, ImageSource, read_image
-from hypermix_fast.data.splits import DataSource, open_split, open_training
-from hypermix_fast.data.synthetic import synthetic_images, write_class_folders
+from hypermix_fast.data.images.batches import Failure, ImageBatch, read_images, stream_images
+from hypermix_fast.data.images.reading import RESIZE_RULE, ImageSource, read_image
+from hypermix_fast.data.sets.folders import find_images, open_classes
+from hypermix_fast.data.sets.image_set import ImageSet
+from hypermix_fast.data.sets.splits import DataSource, open_split, open_training
+from hypermix_fast.data.sets.synthetic import synthetic_images, write_class_folders
 
 __all__ = [
     "RESIZE_RULE",

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from hypermix_fast.errors import InputError, check_choice, check_range
+from hypermix_fast.common.errors import InputError, check_choice, check_range
 
 Indices = NDArray[np.int64]
 Outliers = Literal["novel", "ine-ooe", "ine-ine"]

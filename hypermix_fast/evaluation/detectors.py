@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hypermix_fast.arrays import Floats
-from hypermix_fast.errors import InputError, check_choice, check_range
+from hypermix_fast.common.arrays import Floats
+from hypermix_fast.common.errors import InputError, check_choice, check_range
+from hypermix_fast.engines.engine import Engine
 from hypermix_fast.evaluation.embedded import EpisodeBatch
-from hypermix_fast.evaluation.engine import Engine
 
 if TYPE_CHECKING:
-    from hypermix_fast.evaluation.torch_engine import TorchEngine
+    from hypermix_fast.engines.torch_engine import TorchEngine
 
 Detector = str | Callable[[EpisodeBatch], ArrayLike]
 

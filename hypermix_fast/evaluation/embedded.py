@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from hypermix_fast.arrays import Floats, check_finite
+from hypermix_fast.common.arrays import Floats, check_finite
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import ImageSet
 from hypermix_fast.data.episodes import Episodes, Indices
-from hypermix_fast.errors import InputError
-from hypermix_fast.evaluation.engine import Engine
+from hypermix_fast.engines.engine import Engine
 
 _MIX_PIXELS = 2**21
 

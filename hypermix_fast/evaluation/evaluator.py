@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hypermix_fast.arrays import Floats, as_array, check_finite
+from hypermix_fast.common.arrays import Floats, as_array, check_finite
+from hypermix_fast.common.errors import InputError
+from hypermix_fast.common.files import StrPath
+from hypermix_fast.common.progress import track
 from hypermix_fast.data import DataSource, ImageSet, open_split
 from hypermix_fast.data.episodes import Episodes, Indices, Outliers
-from hypermix_fast.errors import InputError
+from hypermix_fast.engines.engine import Engine, ModelSource, embed_images, open_engine
 from hypermix_fast.evaluation.detectors import Detector, prepare
 from hypermix_fast.evaluation.embedded import Embedded, EpisodeBatch
-from hypermix_fast.evaluation.engine import Engine, ModelSource, embed_images, open_engine
 from hypermix_fast.evaluation.metrics import auroc, fpr_at_tpr
 from hypermix_fast.evaluation.protocols import EpisodeSource, MetaTest, Sampled
 from hypermix_fast.evaluation.replay import Replayed, check_episodes_file, write_episodes
 from hypermix_fast.evaluation.report import METRICS, Report
-from hypermix_fast.files import StrPath
-from hypermix_fast.progress import track
 
 if TYPE_CHECKING:
     from hypermix_fast.models.heads import Head
@@ -92,7 +92,7 @@ def evaluate_features(
     progress: bool = False,
 ) -> Report:
     """Meta-test anyone's features [n, D] with labels [n], with a model's `head` or an untrained one."""
-    from hypermix_fast.evaluation.torch_engine import feature_engine
+    from hypermix_fast.engines.torch_engine import feature_engine
 
     start = time.perf_counter()
     features, labels = as_array(features), as_array(labels)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from hypermix_fast.arrays import Floats, as_array
-from hypermix_fast.errors import InputError
+from hypermix_fast.common.arrays import Floats, as_array
+from hypermix_fast.common.errors import InputError
 
 
 def auroc(known: ArrayLike, unknown: ArrayLike) -> Floats:

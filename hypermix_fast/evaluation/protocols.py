@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from numpy.typing import ArrayLike
 
+from hypermix_fast.common.errors import check_choice, check_range
 from hypermix_fast.data.episodes import MAX_EPISODES, Episodes, EpisodeSampler, Outliers
-from hypermix_fast.errors import check_choice, check_range
 
 DEFAULT_EPISODES = {"paper": 400, "open-set": 600}
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from hypermix_fast.common.errors import InputError
+from hypermix_fast.common.files import StrPath, atomic, check_writable
 from hypermix_fast.data import ImageSet
 from hypermix_fast.data.episodes import Episodes
-from hypermix_fast.errors import InputError
 from hypermix_fast.evaluation.protocols import EpisodeSource
-from hypermix_fast.files import StrPath, atomic, check_writable
 
 _PARTS = [field.name for field in fields(Episodes)]
 _BLOCK = 1024

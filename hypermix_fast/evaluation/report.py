@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from hypermix_fast.arrays import Floats
+from hypermix_fast.common.arrays import Floats
 from hypermix_fast.evaluation.metrics import Estimate
 
 METRICS = ("accuracy", "auroc", "fpr90")

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hypermix_fast.arrays import Floats
+from hypermix_fast.common.arrays import Floats
+from hypermix_fast.engines.torch_engine import TorchEngine
 from hypermix_fast.evaluation.embedded import EpisodeBatch
-from hypermix_fast.evaluation.torch_engine import TorchEngine
 from hypermix_fast.models.backbone import Backbone, evaluating, frozen
 from hypermix_fast.ops import class_logits, score_logits
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import RESIZE_RULE
-from hypermix_fast.data.images import check_size
-from hypermix_fast.errors import InputError
+from hypermix_fast.data.images.reading import check_size
 from hypermix_fast.models.resnet12 import ResNet12
 
 Colour = Sequence[float]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hypermix_fast.errors import InputError
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.networks import CIFAR, MINI_IMAGENET
 from hypermix_fast.models.resnet12 import ResNet12

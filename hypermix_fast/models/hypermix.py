@@ -5,8 +5,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from hypermix_fast.errors import InputError, check_choice
-from hypermix_fast.files import StrPath
+from hypermix_fast.common.errors import InputError, check_choice
+from hypermix_fast.common.files import StrPath
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.heads import HEADS, Head
 from hypermix_fast.ops import Score, class_logits, score_queries

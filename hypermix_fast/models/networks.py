@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from hypermix_fast.errors import InputError
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.resnet12 import ResNet12
 

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, leaky_relu, max_pool2d
 
-from hypermix_fast.errors import check_choice
+from hypermix_fast.common.errors import check_choice
 from hypermix_fast.models.winograd import Conv3x3
 
 Pooling = Literal["average", "max", "early"]

@@ -10,10 +10,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from hypermix_fast.config import CONFIG, TIMM, WEIGHTS, check_header, header, read_config
-from hypermix_fast.errors import InputError
-from hypermix_fast.files import StrPath, check_output, staged, write_json
+from hypermix_fast.common.errors import InputError
+from hypermix_fast.common.files import StrPath, check_output, staged, write_json
 from hypermix_fast.models.backbone import Backbone
+from hypermix_fast.models.config import CONFIG, TIMM, WEIGHTS, check_header, header, read_config
 from hypermix_fast.models.heads import HEADS
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.networks import build_network, describe_network, timm_backbone

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from hypermix_fast.config import TIMM, read_config
-from hypermix_fast.errors import InputError
-from hypermix_fast.files import StrPath
+from hypermix_fast.common.errors import InputError
+from hypermix_fast.common.files import StrPath
 from hypermix_fast.models.backbone import Backbone
+from hypermix_fast.models.config import TIMM, read_config
 from hypermix_fast.models.foreign import read_resnet12
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.networks import resnet12_backbone

@@ -3,7 +3,7 @@
 import torch
 from torch import Generator, Tensor
 
-from hypermix_fast.errors import InputError, check_choice
+from hypermix_fast.common.errors import InputError, check_choice
 from hypermix_fast.ops.backend import Backend, use_triton
 from hypermix_fast.ops.checks import FLOATS, check_indices, has_values, signature
 from hypermix_fast.ops.fused import launcher

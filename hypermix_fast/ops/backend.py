@@ -9,7 +9,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from hypermix_fast.errors import InputError, check_choice
+from hypermix_fast.common.errors import InputError, check_choice
 
 Backend = Literal["auto", "triton", "torch"]
 BACKENDS = get_args(Backend)

@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from hypermix_fast.errors import InputError
+from hypermix_fast.common.errors import InputError
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INDICES = (torch.int64, torch.int32)

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from hypermix_fast.errors import check_choice
+from hypermix_fast.common.errors import check_choice
 from hypermix_fast.ops.checks import has_values
 from hypermix_fast.ops.precision import cast, in_full_precision, widen
 

@@ -6,7 +6,7 @@ import torch
 from torch import Generator, Tensor
 from torch.nn.functional import pad
 
-from hypermix_fast.errors import InputError
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.ops.backend import Backend
 from hypermix_fast.ops.checks import signature
 from hypermix_fast.ops.episode_mixup import episode_mixup

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hypermix_fast.errors import check_choice
+from hypermix_fast.common.errors import check_choice
 from hypermix_fast.ops.backend import Backend, use_triton
 from hypermix_fast.ops.checks import check_indices, signature
 from hypermix_fast.ops.fused import launcher, score_buffers

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from hypermix_fast.errors import check_choice
+from hypermix_fast.common.errors import check_choice
 from hypermix_fast.ops.backend import Backend, use_triton
 from hypermix_fast.ops.checks import signature
 from hypermix_fast.ops.fused import gradient_buffers, launcher, needs_grad, score_buffers

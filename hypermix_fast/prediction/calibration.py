@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hypermix_fast.arrays import Floats
-from hypermix_fast.errors import InputError
+from hypermix_fast.common.arrays import Floats
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.prediction.threshold import keeping
 
 

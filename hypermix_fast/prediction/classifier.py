@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from hypermix_fast.arrays import Floats
+from hypermix_fast.common.arrays import Floats
+from hypermix_fast.common.errors import InputError, check_range
+from hypermix_fast.common.files import StrPath
 from hypermix_fast.data import Failure, ImageSource
-from hypermix_fast.data.batches import refuse
 from hypermix_fast.data.episodes import Indices
-from hypermix_fast.data.images import describe, is_path
-from hypermix_fast.errors import InputError, check_range
-from hypermix_fast.evaluation.engine import ModelSource, open_engine
-from hypermix_fast.files import StrPath
+from hypermix_fast.data.images.batches import refuse
+from hypermix_fast.data.images.reading import describe, is_path
+from hypermix_fast.engines.engine import ModelSource, open_engine
 from hypermix_fast.prediction.calibration import Calibration, calibrate_scores
 from hypermix_fast.prediction.examples import Examples, embed_examples, open_support
 from hypermix_fast.prediction.fallback import stored_threshold

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 
+from hypermix_fast.common.errors import InputError, printable
+from hypermix_fast.common.files import atomic
+from hypermix_fast.common.progress import note, track
 from hypermix_fast.data import Failure, find_images
-from hypermix_fast.errors import InputError, printable
-from hypermix_fast.files import atomic
 from hypermix_fast.prediction.classifier import DEFAULT_KEEP, FewShotClassifier, Prediction, check_aim
 from hypermix_fast.prediction.contact_sheet import ContactSheet
 from hypermix_fast.prediction.examples import open_support
 from hypermix_fast.prediction.saving import FILE
 from hypermix_fast.prediction.text import csv_lines, json_lines, table_lines
-from hypermix_fast.progress import note, track
 
 _SOURCES = {
     "support": "estimated from the support set",

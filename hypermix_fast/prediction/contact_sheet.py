@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from hypermix_fast.common.errors import printable
+from hypermix_fast.common.files import StrPath, atomic
 from hypermix_fast.data import Failure
-from hypermix_fast.data.batches import read_batch
-from hypermix_fast.data.images import describe
-from hypermix_fast.errors import printable
-from hypermix_fast.files import StrPath, atomic
+from hypermix_fast.data.images.batches import read_batch
+from hypermix_fast.data.images.reading import describe
 from hypermix_fast.prediction.classifier import FewShotClassifier, Prediction
 from hypermix_fast.prediction.text import UNKNOWN
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from hypermix_fast.arrays import Floats
+from hypermix_fast.common.arrays import Floats
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import ImageSet, open_classes
 from hypermix_fast.data.episodes import Indices
-from hypermix_fast.data.images import is_path
-from hypermix_fast.errors import InputError
-from hypermix_fast.evaluation.engine import Engine, embed_images
+from hypermix_fast.data.images.reading import is_path
+from hypermix_fast.engines.engine import Engine, embed_images
 from hypermix_fast.prediction.queries import each_image
 
 MAX_IMAGES_TIMES_CLASSES = 200_000_000  # The head takes the labels as one dense matrix.

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from hypermix_fast.arrays import Floats
+from hypermix_fast.common.arrays import Floats
 from hypermix_fast.data.episodes import EpisodeSampler, Indices
-from hypermix_fast.evaluation.engine import Engine
+from hypermix_fast.engines.engine import Engine
 from hypermix_fast.prediction.support import Support, choose_score
 from hypermix_fast.prediction.threshold import MIN_SHOTS
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import Failure, ImageSource, find_images, stream_images
-from hypermix_fast.data.arrays import is_array
-from hypermix_fast.data.images import is_path
-from hypermix_fast.errors import InputError
+from hypermix_fast.data.images.pixels import is_array
+from hypermix_fast.data.images.reading import is_path
 from hypermix_fast.prediction.support import Support
 
 _BATCH = 64

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from hypermix_fast.arrays import Floats
-from hypermix_fast.config import CONFIG, check_header, header
+from hypermix_fast.common.arrays import Floats
+from hypermix_fast.common.errors import InputError
+from hypermix_fast.common.files import StrPath, check_output, staged, write_json
 from hypermix_fast.data.episodes import Indices
-from hypermix_fast.errors import InputError
-from hypermix_fast.evaluation.engine import Engine
-from hypermix_fast.export import folder as exported
-from hypermix_fast.files import StrPath, check_output, staged, write_json
+from hypermix_fast.engines.engine import Engine
+from hypermix_fast.engines.onnx import folder as exported
+from hypermix_fast.models.config import CONFIG, check_header, header
 from hypermix_fast.prediction.support import Support
 
 FILE = "classifier.npz"

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hypermix_fast.arrays import Floats
+from hypermix_fast.common.arrays import Floats
 from hypermix_fast.data.episodes import Indices
-from hypermix_fast.evaluation.engine import Engine
+from hypermix_fast.engines.engine import Engine
 
 Mask = NDArray[np.bool_]
 

@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 
-from hypermix_fast.errors import printable
+from hypermix_fast.common.errors import printable
 from hypermix_fast.prediction.classifier import Prediction
 
 UNKNOWN = "(unknown)"

@@ -6,7 +6,7 @@ short, so a second image is left out as well and the trend is carried forward to
 
 import numpy as np
 
-from hypermix_fast.arrays import Floats
+from hypermix_fast.common.arrays import Floats
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.prediction.support import MAX_FOLDS, Support
 

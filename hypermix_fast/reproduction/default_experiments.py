@@ -4,7 +4,7 @@ import math
 from functools import cache, partial
 from typing import Any
 
-from hypermix_fast.errors import InputError
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.reproduction.workbench import NOISES, TESTS, Cells, Workbench
 from hypermix_fast.training.meta import BaseData
 

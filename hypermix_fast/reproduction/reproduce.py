@@ -6,13 +6,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from hypermix_fast.config import check_header, header
+from hypermix_fast.common.errors import InputError, check_range
+from hypermix_fast.common.files import StrPath, atomic, check_output, read_json, write_json
 from hypermix_fast.data import DataSource, ImageSet, open_split, open_training
-from hypermix_fast.data.cifar import SPLITS
-from hypermix_fast.devices import DeviceName, pick_device, use_bf16
-from hypermix_fast.errors import InputError, check_range
-from hypermix_fast.files import StrPath, atomic, check_output, read_json, write_json
+from hypermix_fast.data.sets.cifar import SPLITS
 from hypermix_fast.models.backbone import Backbone
+from hypermix_fast.models.config import check_header, header
+from hypermix_fast.models.devices import DeviceName, pick_device, use_bf16
 from hypermix_fast.models.networks import describe_network, transfer_stages
 from hypermix_fast.models.sources import BackboneSource, history_of, open_backbone, trained_classes
 from hypermix_fast.reproduction.default_experiments import run_default

@@ -10,20 +10,20 @@ from urllib.parse import quote
 
 import numpy as np
 
-from hypermix_fast.arrays import Floats
+from hypermix_fast.common.arrays import Floats
+from hypermix_fast.common.files import read_json, write_json
+from hypermix_fast.common.progress import note
 from hypermix_fast.data import ImageSet
-from hypermix_fast.data.cache import digest
-from hypermix_fast.devices import using
+from hypermix_fast.data.sets.cache import digest
+from hypermix_fast.engines.engine import embed_images
+from hypermix_fast.engines.torch_engine import TorchEngine
 from hypermix_fast.evaluation.detectors import Detector, prepare
 from hypermix_fast.evaluation.embedded import Embedded
-from hypermix_fast.evaluation.engine import embed_images
 from hypermix_fast.evaluation.evaluator import measure, score_blocks
 from hypermix_fast.evaluation.protocols import MetaTest, Sampled
-from hypermix_fast.evaluation.torch_engine import TorchEngine
-from hypermix_fast.files import read_json, write_json
 from hypermix_fast.models.backbone import Backbone
+from hypermix_fast.models.devices import using
 from hypermix_fast.models.hypermix import HyperMix
-from hypermix_fast.progress import note
 from hypermix_fast.training.meta import BaseData
 from hypermix_fast.training.processes import World
 from hypermix_fast.training.run import Run

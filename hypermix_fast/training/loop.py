@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hypermix_fast.config import CHECKPOINT
-from hypermix_fast.errors import HyperMixError
+from hypermix_fast.common.errors import HyperMixError
+from hypermix_fast.common.progress import note, track
+from hypermix_fast.models.config import CHECKPOINT
 from hypermix_fast.models.saving import load_state
-from hypermix_fast.progress import note, track
 from hypermix_fast.training.objective import Objective
 from hypermix_fast.training.processes import deferred_signals, seeded
 from hypermix_fast.training.run import Run

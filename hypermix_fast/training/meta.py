@@ -8,13 +8,13 @@ import torch
 from torch import Generator, Tensor
 from torch.optim import SGD, AdamW, Optimizer
 
-from hypermix_fast.arrays import Floats
+from hypermix_fast.common.arrays import Floats
 from hypermix_fast.data import ImageSet
 from hypermix_fast.data.episodes import EpisodeSampler
-from hypermix_fast.devices import use_bf16
-from hypermix_fast.evaluation.engine import embed_images
-from hypermix_fast.evaluation.torch_engine import TorchEngine
+from hypermix_fast.engines.engine import embed_images
+from hypermix_fast.engines.torch_engine import TorchEngine
 from hypermix_fast.models.backbone import Backbone
+from hypermix_fast.models.devices import use_bf16
 from hypermix_fast.models.heads import CosineHead
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.ops import class_logits, episode_mixup, softmax_max

@@ -3,10 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
+from hypermix_fast.common.errors import check_choice
+from hypermix_fast.common.files import StrPath
 from hypermix_fast.data import DataSource, open_training
-from hypermix_fast.devices import DeviceName
-from hypermix_fast.errors import check_choice
-from hypermix_fast.files import StrPath
+from hypermix_fast.models.devices import DeviceName
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.resnet12 import ResNet12
 from hypermix_fast.models.sources import BackboneSource, open_backbone, trained_classes

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from hypermix_fast.devices import DeviceName, pick_device, using
+from hypermix_fast.models.devices import DeviceName, pick_device, using
 
 _GROUP_NUMBERS = itertools.count()
 

@@ -9,9 +9,9 @@ from torch import Generator, Tensor, nn
 from torch.nn.functional import avg_pool2d, binary_cross_entropy_with_logits, cross_entropy
 from torch.optim import SGD, AdamW, Optimizer
 
+from hypermix_fast.common.errors import check_choice, check_range
 from hypermix_fast.data import ImageSet
-from hypermix_fast.devices import use_bf16
-from hypermix_fast.errors import check_choice, check_range
+from hypermix_fast.models.devices import use_bf16
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.resnet12 import Pooling, ResNet12
 from hypermix_fast.ops.augment_images import draw_augmentation

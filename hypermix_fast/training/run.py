@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hypermix_fast.config import CHECKPOINT, CONFIG, WEIGHTS, header, read_config
+from hypermix_fast.common.errors import InputError, check_range
+from hypermix_fast.common.files import StrPath, atomic, check_output
 from hypermix_fast.data import ImageSet
-from hypermix_fast.errors import InputError, check_range
-from hypermix_fast.files import StrPath, atomic, check_output
 from hypermix_fast.models.backbone import Backbone
+from hypermix_fast.models.config import CHECKPOINT, CONFIG, WEIGHTS, header, read_config
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.saving import load_state, read_tensors, write_tensors
 from hypermix_fast.training.processes import World

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
-from hypermix_fast.errors import InputError, check_choice, check_range
+from hypermix_fast.common.errors import InputError, check_choice, check_range
 from hypermix_fast.models.heads import HEADS
 from hypermix_fast.ops import Score
 from hypermix_fast.ops.backend import BACKENDS, Backend

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from hypermix_fast.errors import InputError
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.training.objective import Batch, Objective
 from hypermix_fast.training.processes import World
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from hypermix_fast.common.errors import check_range
+from hypermix_fast.common.files import StrPath
 from hypermix_fast.data import DataSource, open_training
-from hypermix_fast.devices import DeviceName
-from hypermix_fast.errors import check_range
-from hypermix_fast.files import StrPath
+from hypermix_fast.models.devices import DeviceName
 from hypermix_fast.models.heads import ResidualHead
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.networks import transfer_stages

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from hypermix_fast.arrays import Floats
+from hypermix_fast.common.arrays import Floats
 from hypermix_fast.data import ImageSet
+from hypermix_fast.engines.engine import embed_images
+from hypermix_fast.engines.torch_engine import TorchEngine
 from hypermix_fast.evaluation.detectors import prepare
 from hypermix_fast.evaluation.embedded import Embedded
-from hypermix_fast.evaluation.engine import embed_images
 from hypermix_fast.evaluation.evaluator import measure
 from hypermix_fast.evaluation.protocols import MetaTest, Sampled
-from hypermix_fast.evaluation.torch_engine import TorchEngine
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.prediction.fallback import HISTORY_KEY, measure_fallback
 

@@ -9,7 +9,7 @@ from PIL import Image
 CAPPED = """
 import resource, sys
 from hypermix_fast.data import open_split, read_image
-from hypermix_fast.errors import InputError
+from hypermix_fast.common.errors import InputError
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**26, used + 2**26))
 resource.setrlimit(resource.RLIMIT_FSIZE, (2**24, 2**24))

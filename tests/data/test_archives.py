@@ -7,8 +7,9 @@ import zipfile
 
 import pytest
 
-from hypermix_fast.data import archives, open_split
-from hypermix_fast.errors import InputError
+from hypermix_fast.common.errors import InputError
+from hypermix_fast.data import open_split
+from hypermix_fast.data.sets import archives
 
 
 def pack(tmp_path, kind):

@@ -7,9 +7,9 @@ import pytest
 import torch
 from PIL import Image
 
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import read_image, read_images, stream_images
-from hypermix_fast.data.png import read_plain_pngs
-from hypermix_fast.errors import InputError
+from hypermix_fast.data.images.png import read_plain_pngs
 
 
 def png_of_lines(lines, size):

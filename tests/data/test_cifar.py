@@ -7,8 +7,9 @@ import threading
 import numpy as np
 import pytest
 
-from hypermix_fast.data import cifar, open_split, open_training
-from hypermix_fast.errors import HyperMixError
+from hypermix_fast.common.errors import HyperMixError
+from hypermix_fast.data import open_split, open_training
+from hypermix_fast.data.sets import cifar
 
 NAMES = sorted(" ".join(cifar.SPLITS.values()).split())
 # [class, image, height, width, channel]. The first two of a class are in the train file.

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import find_images, open_classes, open_split, read_image
-from hypermix_fast.errors import InputError
 
 
 def found(root, *paths):

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 import torch
 
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import ImageSet, open_classes, open_split, synthetic_images, write_class_folders
-from hypermix_fast.data.stores import Files
-from hypermix_fast.errors import InputError
+from hypermix_fast.data.sets.stores import Files
 
 
 @pytest.fixture
 def little_memory(monkeypatch):
-    monkeypatch.setattr("hypermix_fast.data.cache.memory_budget", lambda: 0)
+    monkeypatch.setattr("hypermix_fast.data.sets.cache.memory_budget", lambda: 0)
 
 
 def test_importing_loads_nothing_heavy():

@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image, JpegImagePlugin
 
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import read_image
-from hypermix_fast.errors import InputError
 
 
 def smooth(height, width):

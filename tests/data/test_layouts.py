@@ -7,8 +7,8 @@ import shutil
 import numpy as np
 import pytest
 
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import open_split, open_training
-from hypermix_fast.errors import InputError
 
 CLASSES = {"train": ["n01", "n04", "n05"], "val": ["n02", "n07"], "test": ["n03", "n06"]}
 SHOTS = 3

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import open_split, open_training, synthetic_images
 from hypermix_fast.data.episodes import EpisodeSampler
-from hypermix_fast.errors import InputError
 
 
 @pytest.fixture

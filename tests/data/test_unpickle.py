@@ -6,8 +6,8 @@ import struct
 import numpy as np
 import pytest
 
-from hypermix_fast.data.unpickle import load_pickle
-from hypermix_fast.errors import InputError
+from hypermix_fast.common.errors import InputError
+from hypermix_fast.data.sets.unpickle import load_pickle
 
 
 class Call:

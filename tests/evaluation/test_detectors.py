@@ -10,9 +10,9 @@ from scipy.stats import multivariate_normal
 from torch import nn
 
 import hypermix_fast as hm
+from hypermix_fast.engines.engine import embed_images, open_engine
 from hypermix_fast.evaluation.detectors import pnml, prepare
 from hypermix_fast.evaluation.embedded import Embedded, EpisodeBatch
-from hypermix_fast.evaluation.engine import embed_images, open_engine
 from hypermix_fast.evaluation.evaluator import score_blocks
 from tests import tiny
 

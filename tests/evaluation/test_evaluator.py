@@ -7,7 +7,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import hypermix_fast as hm
-from hypermix_fast.evaluation.engine import open_engine
+from hypermix_fast.engines.engine import open_engine
 from hypermix_fast.evaluation.protocols import MetaTest, Sampled
 from tests import tiny
 

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 from hypermix_fast import export_onnx
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import synthetic_images, write_class_folders
-from hypermix_fast.errors import InputError
 from hypermix_fast.prediction.classifier import FewShotClassifier
 from tests import tiny
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 from torch import nn
 
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import read_images, synthetic_images, write_class_folders
-from hypermix_fast.errors import InputError
 from hypermix_fast.evaluation.evaluator import evaluate
 from hypermix_fast.export import exporter, int8
 from hypermix_fast.export.checking import ExportError

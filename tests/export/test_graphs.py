@@ -11,7 +11,7 @@ import onnxruntime as ort
 import pytest
 import torch
 
-from hypermix_fast.export.scorer import EpisodeScorer
+from hypermix_fast.engines.onnx.scorer import EpisodeScorer
 from tests.cuda_ops import CUDA_OPS
 
 CNNS = ("average", "max", "early", "resnet")

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 import torch
 
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import write_class_folders
-from hypermix_fast.errors import InputError
-from hypermix_fast.evaluation.engine import Engine
-from hypermix_fast.export import runtime, serving
-from hypermix_fast.export import scorer as scorer_module
-from hypermix_fast.export.scorer import EpisodeScorer
+from hypermix_fast.engines.engine import Engine
+from hypermix_fast.engines.onnx import runtime, serving
+from hypermix_fast.engines.onnx import scorer as scorer_module
+from hypermix_fast.engines.onnx.scorer import EpisodeScorer
 from hypermix_fast.models.backbone import evaluating
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-3}
@@ -217,7 +217,7 @@ def test_cuda_gets_two_batch_shapes_and_plain_convolutions(exports, pixels, monk
 SERVER = """
 import json, sys
 sys.modules.update(dict.fromkeys(["torch", "onnx", "onnxscript", "triton", "safetensors", "timm"]))
-from hypermix_fast.export.scorer import EpisodeScorer
+from hypermix_fast.engines.onnx.scorer import EpisodeScorer
 paths = sys.argv[2:]
 print(json.dumps(EpisodeScorer(sys.argv[1]).score([paths[:4]], [[0, 0, 1, 1]], [paths[4:]])[0][0].tolist()))
 """

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bench.graphs import captured
-from hypermix_fast.errors import InputError
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.kernels import augment_images as kernel
 from hypermix_fast.ops import augment_images, draw_augmentation
 from tests.ops.cases import BACKENDS, DTYPES, needs_gpu, poisoned_buffers, spread, transposed

@@ -7,7 +7,7 @@ import pytest
 import torch
 import triton
 
-from hypermix_fast.errors import InputError
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.kernels.launch import launch
 from hypermix_fast.ops import backend, softmax_max
 from tests.ops.cases import OPS, as_tuple, differentiate

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hypermix_fast import ops
-from hypermix_fast.errors import InputError
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.kernels import episode_mixup, score_episodes
 from tests.ops.cases import BACKENDS, OPS, needs_gpu
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bench.graphs import captured
-from hypermix_fast.errors import InputError
+from hypermix_fast.common.errors import InputError
 from tests.ops.cases import (
     BACKENDS,
     DTYPES,

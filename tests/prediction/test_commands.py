@@ -9,10 +9,10 @@ from html.parser import HTMLParser
 import pytest
 from typer.testing import CliRunner
 
-from hypermix_fast import InputError, doctor
-from hypermix_fast.cli import app
+from hypermix_fast import InputError
+from hypermix_fast.cli import app, doctor
+from hypermix_fast.common.errors import printable
 from hypermix_fast.data import Failure
-from hypermix_fast.errors import printable
 from hypermix_fast.prediction import contact_sheet
 from hypermix_fast.prediction.classifier import Prediction
 from hypermix_fast.prediction.contact_sheet import ContactSheet
@@ -183,7 +183,7 @@ def test_doctor_reports_what_runs():
 
 def test_doctor_says_how_to_fix_an_install(monkeypatch):
     monkeypatch.setattr(doctor, "_version", lambda name: None if name in ("torch", "timm") else "1.0")
-    monkeypatch.setitem(sys.modules, "hypermix_fast.export.runtime", None)
+    monkeypatch.setitem(sys.modules, "hypermix_fast.engines.onnx.runtime", None)
     result = run("doctor")
     assert result.exit_code == 1
     for text in ("fix: pip install timm", "overwrite each other", "cannot run: ModuleNotFoundError"):

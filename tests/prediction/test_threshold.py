@@ -8,7 +8,7 @@ from sklearn.metrics import roc_curve
 
 import hypermix_fast as hm
 from hypermix_fast.data import synthetic_images
-from hypermix_fast.evaluation.torch_engine import TorchEngine
+from hypermix_fast.engines.torch_engine import TorchEngine
 from hypermix_fast.models.heads import CosineHead
 from hypermix_fast.prediction.calibration import calibrate_scores
 from hypermix_fast.prediction.fallback import HISTORY_KEY, measure_fallback, stored_threshold

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, safe writes, progress, and conversion to numpy."""

@@ -1,0 +1,155 @@
+"""Many images at once, on as many threads as help."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from hypermix_fast.common.errors import InputError, check_range
+from hypermix_fast.common.machine import count_cores
+from hypermix_fast.data.images.pixels import Pixels, is_array
+from hypermix_fast.data.images.png import read_plain_pngs
+from hypermix_fast.data.images.reading import ImageSource, check_size, describe, is_path, read_pixels
+
+_MAX_THREADS = 16
+# Below these, an image takes less time than handing the interpreter lock to another thread.
+_THREADED_SIZE = 96
+_THREADED_FILE = 8192
+_PART = 64
+_NAMED = 20
+
+Result = TypeVar("Result")
+
+
+class Failure(NamedTuple):
+    """An image that could not be read. `position` counts from the first source."""
+
+    position: int
+    source: ImageSource
+    reason: str
+
+
+class ImageBatch(NamedTuple):
+    """The readable sources of a batch with their uint8 [n, size, size, 3] pixels, and the others."""
+
+    sources: list[ImageSource]
+    pixels: Pixels
+    failures: list[Failure]
+    positions: list[int]
+
+
+def read_images(sources: Iterable[ImageSource], size: int) -> Pixels:
+    """Read images as uint8 [n, size, size, 3]. The error names each one that is bad."""
+    check_size(size)
+    batch = _sift(list(_pairs(sources, size)), size, 0)
+    refuse([(describe(source, f"image {position}"), reason) for position, source, reason in batch.failures])
+    return batch.pixels
+
+
+def stream_images(sources: Iterable[ImageSource], size: int, batch_size: int = 64) -> Iterator[ImageBatch]:
+    """Yield batches in order, reading one ahead. A bad image is reported, and stops nothing."""
+    check_size(size)
+    check_range("the batch size", batch_size, 1)
+    remaining = _pairs(sources, size)
+    batches = iter(lambda: list(islice(remaining, batch_size)), [])
+    yield from one_ahead(partial(_sift, batch, size, n * batch_size) for n, batch in enumerate(batches))
+
+
+def one_ahead(jobs: Iterable[Callable[[], Result]]) -> Iterator[Result]:
+    """Yield each job's result, while another thread works on the next."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as worker:
+        ahead = None
+        for job in jobs:
+            ready, ahead = ahead, worker.submit(job)
+            if ready:
+                yield ready.result()
+        if ahead:
+            yield ahead.result()
+
+
+def read_batch(sources: Sequence[ImageSource], size: int) -> tuple[Pixels, list[Failure]]:
+    """The rows of images that fail are left unset."""
+    pixels = np.empty((len(sources), size, size, 3), np.uint8)
+    threads = _threads(sources, size)
+    step = max(1, min(_PART, len(sources) // (4 * threads))) if threads > 1 else _PART
+
+    def read(start: int) -> list[Failure]:
+        failures = []
+        for offset in read_plain_pngs(sources[start : start + step], pixels[start : start + step]):
+            row = start + offset
+            try:
+                if isinstance(sources[row], InputError):
+                    raise sources[row]
+                pixels[row] = read_pixels(sources[row], size)
+            except InputError as error:
+                failures.append(Failure(row, sources[row], str(error)))
+        return failures
+
+    starts = range(0, len(sources), step)
+    if threads <= 1:
+        return pixels, [failure for start in starts for failure in read(start)]
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(threads) as pool:
+        return pixels, [failure for part in pool.map(read, starts) for failure in part]
+
+
+def refuse(failures: Sequence[tuple[str, str]]) -> None:
+    """Raise one error for (name, reason) pairs, if there are any."""
+    lines = [f"{name}: {reason}" for name, reason in failures[:_NAMED]]
+    if len(failures) > _NAMED:
+        lines.append(f"and {len(failures) - _NAMED:,} more")
+    if len(failures) == 1:
+        raise InputError(f"cannot read {lines[0]}")
+    if failures:
+        raise InputError("\n  ".join([f"cannot read {len(failures):,} images:", *lines]))
+
+
+def _pairs(sources: Iterable[ImageSource], size: int) -> Iterator[tuple[ImageSource, ImageSource]]:
+    """Each source, with what to read for it."""
+    if is_path(sources) or not isinstance(sources, Iterable):
+        raise InputError(f"expected several images, not one {type(sources).__name__}: put it in a list")
+    # The rows of one colour image would pass for a batch of thin grey ones.
+    shape = tuple(getattr(sources, "shape", ())) if is_array(sources) else ()
+    if len(shape) == 3 and shape[2] in (1, 3, 4):
+        raise InputError(f"an array of shape {shape} is one image, not several: put it in a list")
+    steady = isinstance(sources, Sequence) or is_array(sources)
+    return ((source, source if steady or is_path(source) else _read_now(source, size)) for source in sources)
+
+
+def _read_now(source: ImageSource, size: int) -> Image.Image | InputError:
+    """A generator may refill or close an image as soon as it is asked for the next."""
+    try:
+        return Image.fromarray(read_pixels(source, size))
+    except InputError as error:
+        return InputError(str(error))
+
+
+def _sift(pairs: list[tuple[ImageSource, ImageSource]], size: int, start: int) -> ImageBatch:
+    pixels, failures = read_batch([readable for _, readable in pairs], size)
+    good = sorted(set(range(len(pairs))) - {failure.position for failure in failures})
+    return ImageBatch(
+        [pairs[row][0] for row in good],
+        pixels[good] if failures else pixels,
+        [Failure(start + row, pairs[row][0], reason) for row, _, reason in failures],
+        [start + row for row in good],
+    )
+
+
+def _threads(sources: Sequence[ImageSource], size: int) -> int:
+    heavy = size >= _THREADED_SIZE
+    for source in sources[:: len(sources) // 4 + 1]:
+        with suppress(OSError, ValueError):
+            heavy = heavy or (is_path(source) and os.stat(source).st_size > _THREADED_FILE)  # noqa: PTH116
+    # A Pillow image that is not loaded yet reads from its file, so one thread at a time may have it.
+    unloaded = [id(source) for source in sources if getattr(source, "fp", None)]
+    return (
+        min(count_cores(), _MAX_THREADS, len(sources)) if heavy and len(set(unloaded)) == len(unloaded) else 1
+    )

@@ -1,0 +1,1 @@
+"""Opening data sets: folders, lists, archives and pickles as labelled images."""

@@ -1,0 +1,198 @@
+"""Labelled images that are decoded on demand."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from hypermix_fast.common.arrays import as_array
+from hypermix_fast.common.errors import InputError
+from hypermix_fast.common.progress import track
+from hypermix_fast.data.images.batches import refuse
+from hypermix_fast.data.images.pixels import Pixels, is_array
+from hypermix_fast.data.images.reading import RESIZE_RULE, check_size, describe, is_path, shorter_side
+from hypermix_fast.data.sets import cache
+from hypermix_fast.data.sets.order import natural_order, spread
+from hypermix_fast.data.sets.stores import Array, Files, Items, Store
+
+ClassNames = Sequence[str] | Mapping[Any, str] | None
+
+_CHUNK_BYTES = 2**24
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ImageSet:
+    """Images in order of class. `labels` is int64 [n] and indexes `classes`, none of which is empty.
+
+    `novel` is False when the training split has some of these classes too.
+    `named` is False when the class names are only the labels' numbers.
+    """
+
+    store: Store
+    rows: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    classes: list[str]
+    novel: bool = True
+    named: bool = True
+
+    @staticmethod
+    def from_arrays(images: Any, labels: Any, classes: ClassNames = None) -> "ImageSet":
+        """Wrap an array or tensor [n, H, W, C], [n, C, H, W] or [n, H, W], or a list of images of any kind.
+
+        Labels [n] are text, or whole numbers that `classes[label]` names. Classes are in order of label.
+        """
+        if not all(hasattr(values, "__len__") for values in (images, labels)) or is_path(images):
+            raise InputError("images and labels must each be an array or a sequence")
+        if len(images) != len(labels):
+            raise InputError(f"there are {len(images):,} images but {len(labels):,} labels")
+        if not len(images):
+            raise InputError("there are no images")
+        if not is_array(images) or (array := as_array(images)).dtype.kind in "OU":
+            return ImageSet.from_store(Items(list(images).__getitem__), labels, classes)
+        if array.ndim == 2:
+            raise InputError(
+                f"an array of shape {array.shape} holds no images: features go to evaluate_features"
+            )
+        return ImageSet.from_store(Array(array), labels, classes)
+
+    @staticmethod
+    def from_store(store: Store, labels: Any, classes: ClassNames = None, rows: Any = None) -> "ImageSet":
+        """`labels` belong to the store's `rows`, which are all of them by default."""
+        values, dense = np.unique(_checked_labels(labels), return_inverse=True)
+        names = [str(value) if classes is None else _class_name(classes, value) for value in values.tolist()]
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            raise InputError(f"two classes are named {repeated[0]!r}")
+        rows = np.arange(len(dense)) if rows is None else rows
+        text = values.dtype.kind == "U"
+        images = ImageSet(store, rows.astype(np.int64), dense, names, named=text or classes is not None)
+        return images.by_name() if text else images.select(np.arange(len(rows)))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        return f"ImageSet({len(self):,} images, {len(self.classes):,} classes)"
+
+    def load(self, indices: ArrayLike, size: int) -> Pixels:
+        """Decode these images alone, as uint8 [len, size, size, 3]."""
+        return self._gather(self._checked(indices), size, False)
+
+    def load_all(self, size: int, progress: bool = False) -> Pixels:
+        """Decode everything as uint8 [n, size, size, 3], mapped from a cache if memory is too small."""
+        check_size(size)
+        indices = np.arange(len(self))
+        if len(self) * size * size * 3 <= cache.memory_budget():
+            return self._gather(indices, size, progress)
+        place = self.store.prefix if isinstance(self.store, Files) else None
+        version = self.store.version(self.rows.tolist())
+        return cache.mapped(
+            (len(self), size, size, 3),
+            lambda: self._chunks(indices, size, progress),
+            cache.digest([place, self.names(indices), size, RESIZE_RULE]),
+            None if version is None else cache.digest(version),
+        )
+
+    def names(self, indices: ArrayLike) -> list[str]:
+        """Each file's path under the data folder, or class/row for images that are not files."""
+        indices = self._checked(indices)
+        pairs = zip(self.rows[indices].tolist(), self.labels[indices].tolist(), strict=True)
+        return [self.store.name(row, self.classes[label]) for row, label in pairs]
+
+    @cached_property
+    def native_size(self) -> int:
+        """The median shorter side of a few images."""
+        rows = spread(self.rows.tolist(), 9)
+        sides = sorted(filter(None, (shorter_side(self.store.source(row)) for row in rows)))
+        if not sides:
+            self.load([0], 1)  # Raises, with the reason.
+        return sides[len(sides) // 2]
+
+    def select(self, indices: ArrayLike) -> "ImageSet":
+        """Keep these images, in order of class. Classes left empty go, and the labels close up."""
+        indices = self._checked(indices)
+        indices = indices[np.argsort(self.labels[indices], kind="stable")]
+        kept, labels = np.unique(self.labels[indices], return_inverse=True)
+        classes = [self.classes[label] for label in kept]
+        return replace(self, rows=self.rows[indices], labels=labels.astype(np.int64), classes=classes)
+
+    def by_name(self) -> "ImageSet":
+        """The same images, with their classes in order of name, as folders would have them."""
+        if not self.named:
+            return self
+        order = sorted(range(len(self.classes)), key=lambda label: natural_order(self.classes[label]))
+        classes = [self.classes[label] for label in order]
+        return replace(self, labels=np.argsort(order)[self.labels], classes=classes).select(
+            np.arange(len(self))
+        )
+
+    def fingerprint(self) -> str:
+        """A short hash of the classes, names and contents, which is the same for a copy elsewhere."""
+        names = self.names(np.arange(len(self)))
+        return cache.digest(
+            [self.classes, self.labels.tolist(), names, *self.store.contents(self.rows.tolist())]
+        )
+
+    def _checked(self, indices: ArrayLike) -> NDArray[np.int64]:
+        array = as_array(indices)
+        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+            raise InputError(
+                f"indices must be a list of whole numbers, not {array.dtype} of shape {array.shape}"
+            )
+        if (outside := array[(array < 0) | (array >= len(self))]).size:
+            raise InputError(f"index {outside[0]} is out of range for {len(self):,} images")
+        return array.astype(np.int64)
+
+    def _gather(self, indices: NDArray[np.int64], size: int, progress: bool) -> Pixels:
+        check_size(size)
+        pixels, start = np.empty((len(indices), size, size, 3), np.uint8), 0
+        for chunk in self._chunks(indices, size, progress):
+            pixels[start : start + len(chunk)] = chunk
+            start += len(chunk)
+        return pixels
+
+    def _chunks(self, indices: NDArray[np.int64], size: int, progress: bool) -> Iterator[Pixels]:
+        """Yield the pixels in order, then raise if any image was bad, so that one error names them all."""
+        step = max(1, min(self.store.rows_at_once, _CHUNK_BYTES // (size * size * 3)))
+        bad = []
+        with track("Reading images", len(indices), progress) as advance:
+            for start in range(0, len(indices), step):
+                part = indices[start : start + step]
+                pixels, failures = self.store.read(self.rows[part].tolist(), size)
+                for position, source, reason in failures:
+                    bad.append((describe(source, self.names([part[position]])[0]), reason))
+                yield pixels
+                advance(len(part))
+        refuse(bad)
+
+
+def _checked_labels(labels: Any) -> NDArray[Any]:
+    if not is_array(labels):
+        labels = [as_array(label) if is_array(label) else label for label in labels]
+    array = as_array(labels)
+    if array.dtype.kind == "O":
+        array = np.asarray(array.tolist())
+    if array.dtype.kind == "S":
+        array = np.char.decode(array, "utf-8")
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if array.dtype.kind == "f" and np.isfinite(array).all() and (array == np.rint(array)).all():
+        array = array.astype(np.int64)
+    if array.ndim != 1 or array.dtype.kind not in "biuU":
+        raise InputError(
+            f"labels must be one whole number or text an image, not {array.dtype} of shape {array.shape}"
+        )
+    return array
+
+
+def _class_name(classes: Any, label: int | str) -> str:
+    if isinstance(classes, Mapping):
+        known = label in classes
+    else:
+        known = isinstance(label, int) and 0 <= label < len(classes)
+    if not known:
+        raise InputError(f"label {label!r} has no name among the {len(classes):,} class names")
+    return str(classes[label])

@@ -1,0 +1,72 @@
+"""Generated images with classes, for trying things out with no download."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from hypermix_fast.common.errors import InputError, check_range
+from hypermix_fast.common.files import StrPath, check_output
+from hypermix_fast.data.images.reading import check_size
+from hypermix_fast.data.sets.image_set import ImageSet
+
+_CHUNK_PIXELS = 2**18
+
+
+def synthetic_images(classes: int, per_class: int, size: int = 32, seed: int = 0) -> ImageSet:
+    """Draw a striped shape, lit from above, on a noisy ground.
+
+    A class is a colour, an outline, and the direction and width of the stripes.
+    The place, scale, ground and light vary from image to image.
+    """
+    check_range("classes", classes, 1)
+    check_range("per_class", per_class, 1)
+    check_size(size)
+    random = np.random.default_rng(seed)
+    traits = random.random((classes, 7), np.float32)
+    labels = np.repeat(np.arange(classes), per_class)
+    images = np.empty((len(labels), size, size, 3), np.uint8)
+    step = max(1, _CHUNK_PIXELS // size**2)
+    for start in range(0, len(labels), step):
+        images[start : start + step] = _draw(traits[labels[start : start + step]], size, random)
+    digits = max(3, len(str(classes - 1)))
+    return ImageSet.from_arrays(images, labels, [f"synthetic_{label:0{digits}}" for label in range(classes)])
+
+
+def write_class_folders(image_set: ImageSet, folder: StrPath, size: int) -> None:
+    """Write `folder/<class>/<number>.png` into a new or empty folder."""
+    for name in image_set.classes:
+        if not name or Path(name).is_absolute() or any(part.startswith(".") for part in name.split("/")):
+            raise InputError(f"the class {name!r} cannot be the name of a folder")
+    folder = check_output(folder)
+    for label, name in enumerate(image_set.classes):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for number, pixels in enumerate(image_set.load(np.flatnonzero(image_set.labels == label), size)):
+            Image.fromarray(pixels).save(folder / name / f"{number:04}.png", compress_level=1)
+
+
+def _draw(traits: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
+    """traits [n, 7] in 0..1 -> [n, size, size, 3] in 0..255."""
+    count = len(traits)
+
+    def vary(width: float, channels: int = 1) -> np.ndarray:
+        return width * (2 * random.random((count, 1, 1, channels), np.float32) - 1)
+
+    colour = traits[:, None, None, :3]
+    corners, turn, direction, density = traits[:, 3:].T[..., None, None, None]
+    axis = np.linspace(-1, 1, size, dtype=np.float32)
+    across, down = axis[None, None, :, None], axis[None, :, None, None]
+    x, y = across + vary(0.25), down + vary(0.25)
+
+    wave = np.cos((2 + np.floor(4 * corners)) * (np.arctan2(y, x) + 2 * np.pi * turn + vary(0.15)))
+    radius = (0.68 + vary(0.12)) * (1 + 0.25 * wave)
+    inside = np.clip((radius - np.hypot(x, y)) * (size / 2), 0, 1)
+    angle = np.pi * direction + vary(0.12)
+    stripes = np.sin((7 + 16 * density) * (x * np.cos(angle) + y * np.sin(angle)) + vary(np.pi))
+
+    shape = 0.25 + 0.5 * colour + vary(0.07, 3) + 0.2 * stripes
+    ground = 0.5 + vary(0.25, 3) + vary(0.12, 3) * np.sin(vary(6) * across + vary(6) * down + vary(np.pi))
+    image = (ground + inside * (shape - ground)) * (1 + vary(0.15) - 0.2 * down)
+    image += 0.16 * (random.random(image.shape, np.float32) - 0.5)
+    pixels: np.ndarray = np.rint(255 * np.clip(image, 0, 1))
+    return pixels

@@ -1,0 +1,1 @@
+"""What runs a model for evaluation and prediction: torch, or ONNX Runtime."""

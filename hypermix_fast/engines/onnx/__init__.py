@@ -1,0 +1,1 @@
+"""Exported models in ONNX Runtime. Nothing here imports torch or onnx."""
