@@ -10,7 +10,7 @@ from hypermix_fast.ops.checks import has_values
 from hypermix_fast.ops.precision import cast, in_full_precision, widen
 
 Score = Literal["msp", "log_odds", "top_logit"]
-LogitScore = Literal[Score, "entropy", "energy"]
+LogitScore = Literal[Score, "entropy", "energy", "log_entropy"]
 SCORES = get_args(Score)
 LOGIT_SCORES = get_args(LogitScore)
 
@@ -52,7 +52,8 @@ def score_logits(logits: Tensor, score: LogitScore = "msp") -> tuple[Tensor, Ten
     rivals = torch.threshold(logits, NO_RIVAL, NO_RIVAL).scatter(-1, prediction.unsqueeze(-1), NO_RIVAL)
     if score == "log_odds":
         return top - rivals.logsumexp(-1), prediction
-    return _negative_entropy(rivals - top.unsqueeze(-1)), prediction
+    from_gaps = _negative_entropy if score == "entropy" else _negative_log_entropy
+    return from_gaps(rivals - top.unsqueeze(-1)), prediction
 
 
 def top_probability(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,7 +77,20 @@ def _negative_entropy(gaps: Tensor) -> Tensor:
     """Eq. 12 from the rivals' logits minus the top one. No term is a difference of numbers near 1."""
     odds = gaps.exp()
     rest = odds.sum(-1)
-    total = 1 + rest
-    # log1p(rest), spelled out: ONNX has no such op, and its stand-in rounds a small `rest` away.
-    log_total = total.log() + (rest - (total - 1)) / total
-    return (odds * gaps).sum(-1) / total - log_total
+    return (odds * gaps).sum(-1) / (1 + rest) - _log1p(rest)
+
+
+def _negative_log_entropy(gaps: Tensor) -> Tensor:
+    """The same sum with the best rival's odds factored out, because those odds are what underflows."""
+    lead = -gaps.detach().amax(-1, keepdim=True)  # any shift gives the same value, so it needs no gradient
+    odds = (gaps + lead).exp()
+    lead, scaled_rest = lead.squeeze(-1), odds.sum(-1)
+    # Past this lead, 1 + rest and log1p(rest) / rest are both 1 even in float64. The cap avoids 0 / 0.
+    rest = scaled_rest * (-lead.clamp_max(40)).exp()
+    return lead - (scaled_rest * (_log1p(rest) / rest) - (odds * gaps).sum(-1) / (1 + rest)).log()
+
+
+def _log1p(x: Tensor) -> Tensor:
+    """ONNX has no log1p, and the exporter's log(1 + x) rounds a small x away. This adds back what is lost."""
+    total = 1 + x
+    return total.log() + (x - (total - 1)) / total

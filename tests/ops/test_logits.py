@@ -7,19 +7,21 @@ import torch
 from hypermix_fast.ops import class_logits, normalize_weights, score_logits
 from tests.ops.cases import SCORES
 
-ALL_SCORES = [*SCORES, "entropy", "energy"]
+ALL_SCORES = [*SCORES, "entropy", "energy", "log_entropy"]
 
 
 def exact_scores(row):
-    """Each score by its definition, with 100 digits."""
-    with decimal.localcontext(prec=100):
+    """Each score by its definition, with 1,000 digits."""
+    with decimal.localcontext(prec=1000):
         odds = sorted(Decimal(logit).exp() for logit in row)
         total = sum(odds)
+        entropy = -sum(odd / total * (odd / total).ln() for odd in odds)
         return {
             "msp": odds[-1] / total,
             "log_odds": (odds[-1] / sum(odds[:-1])).ln(),
             "top_logit": odds[-1].ln(),
-            "entropy": sum(odd / total * (odd / total).ln() for odd in odds),
+            "entropy": -entropy,
+            "log_entropy": -entropy.ln(),
             "energy": total.ln(),
         }
 
@@ -32,6 +34,18 @@ def test_scores_are_accurate_from_flat_to_saturated(score):
         [float(exact_scores(row)[score]) for row in rows], rel=1e-5, abs=0
     )
     assert prediction.tolist() == [0, 2, 0, 0, 1, 0, 0]
+
+
+def test_log_entropy_ranks_rows_whose_entropy_underflows():
+    rows = [[lead, 0, -1, -3] for lead in (39, 41, 110, 111, 800, 2000)]
+    logits = torch.tensor(rows, dtype=torch.float32, requires_grad=True)
+    assert not score_logits(logits, "entropy")[0][2:].any()
+    scores, _ = score_logits(logits, "log_entropy")
+    assert scores.tolist() == pytest.approx([float(exact_scores(row)["log_entropy"]) for row in rows], 1e-6)
+    wide = logits.detach().double().requires_grad_()
+    assert torch.autograd.gradcheck(lambda x: score_logits(x, "log_entropy")[0], wide)
+    (expected,) = torch.autograd.grad(score_logits(wide, "log_entropy")[0].sum(), wide)
+    torch.testing.assert_close(torch.autograd.grad(scores.sum(), logits)[0], expected.float())
 
 
 @pytest.mark.parametrize("score", ALL_SCORES)

@@ -14,7 +14,7 @@ class Head(torch.nn.Module):
         weights = ops.normalize_weights(ops.aggregate_codes(codes, labels))
         logits = ops.class_logits(features, weights)
         results = [ops.score_queries(features, weights, score) for score in SCORES]
-        results += [ops.score_logits(logits, score) for score in ("entropy", "energy")]
+        results += [ops.score_logits(logits, score) for score in ("entropy", "energy", "log_entropy")]
         return [tensor for result in results for tensor in result]
 
 
@@ -53,7 +53,7 @@ def test_other_sizes(model, sizes):
 
 def test_saturated_scores_keep_their_digits(model):
     codes, labels = torch.tensor([[[1.0, 0.0], [-1.0, 0.0]]]), torch.eye(2)[None]
-    inputs = codes, labels, torch.tensor([[[7.0], [10.0], [30.0]]])
+    inputs = codes, labels, torch.tensor([[[7.0], [10.0], [30.0], [400.0]]])
     torch.testing.assert_close(run(model, inputs), Head()(*inputs), rtol=1e-5, atol=0)
 
 
@@ -62,7 +62,7 @@ def test_a_nan_query_gets_nan_scores(model):
     features[0, 1, 2] = torch.nan
     assert [scores.isnan().tolist() for scores in run(model, (codes, labels, features))[::2]] == [
         [[False, True]]
-    ] * 5
+    ] * 6
 
 
 @pytest.mark.parametrize("spoiled", range(3))
