@@ -10,7 +10,8 @@ from onnx import ModelProto
 
 from hypermix_fast.common.arrays import check_finite
 from hypermix_fast.common.errors import InputError, check_choice
-from hypermix_fast.common.files import StrPath, check_output, staged, write_json
+from hypermix_fast.common.files import StrPath, write_json
+from hypermix_fast.common.outputs import CHECKPOINT, CONFIG, EXAMPLES, WEIGHTS, claim
 from hypermix_fast.common.progress import note, track
 from hypermix_fast.data import DataSource, open_classes
 from hypermix_fast.data.images.pixels import Pixels
@@ -28,11 +29,10 @@ from hypermix_fast.export.samples import calibration_images, check_images
 from hypermix_fast.export.simplifying import simplify
 from hypermix_fast.export.tracing import OPSET, trace_model
 from hypermix_fast.export.winograd import with_winograd
-from hypermix_fast.models.config import CHECKPOINT, CONFIG, WEIGHTS, header
+from hypermix_fast.models.config import header
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.saving import describe, load
 from hypermix_fast.prediction.classifier import DEFAULT_KEEP, FewShotClassifier, check_aim
-from hypermix_fast.prediction.saving import FILE
 
 MAX_BYTES = 2_000_000_000  # An ONNX file holds 2 GiB at most.
 
@@ -58,67 +58,69 @@ def export_onnx(
     (0.9) of the known images, unless `threshold` gives it. So does a saved classifier as the model.
     """
     start = time.perf_counter()
-    out = check_output(out, overwrite=overwrite)
-    if (out / WEIGHTS).exists() or (out / CHECKPOINT).exists():
-        raise InputError(
-            f"{out} holds a saved model, whose {CONFIG} an export would replace: choose another folder"
-        )
-    check_choice("precision", precision, files.PRECISIONS)
-    choose_runtime(device, precision)
-    if precision != "int8" and calibrate is not None:
-        raise InputError(f"only int8 is calibrated, and the precision is {precision}")
-    if precision == "int8" and calibrate is None:
-        calibrate = support
-    if precision == "int8" and calibrate is None:
-        raise InputError("int8 needs images like the ones that it will see: pass --calibrate DATA")
-    if support is None and (keep, threshold) != (None, None):
-        raise InputError("a threshold belongs to a classifier: pass --support DIR too")
-    if keep is not None and threshold is not None:
-        raise InputError("--threshold sets the threshold itself, so it cannot go with --keep")
-    keep = DEFAULT_KEEP if keep is None else keep
-    check_aim(keep, threshold)
-    fitted = (
-        Path(str(model)) if support is None and is_path(model) and Path(str(model), FILE).exists() else None
-    )
-    if fitted and (precision != "fp32" or image_size):
-        raise InputError(
-            "a saved classifier's features suit fp32 at its own size: pass --support to fit it again"
-        )
-    if support is not None:
-        open_classes(support)  # A bad folder is refused before the long work.
-
-    model = _own_copy(model, image_size)
-    size = model.backbone.image_size
-    if calibrate is not None:
-        calibration, images = calibration_images(calibrate, size)
-    else:
-        calibration, images = None, check_images(size)
-    reference = open_torch_engine(model, "cpu", None, None, "fp32")
-    expected = reference.embed(images)
-    check_finite(expected, lambda rows: ["the torch model"])
-
-    note("Tracing the model", progress)
-    graphs = trace_model(model)
-    graphs |= _backbones(simplify(graphs[files.BACKBONE]), precision, calibration, progress)
-    config = header("export") | describe(model)
-    config |= {"precision": precision, "opset": OPSET, "features": model.head.dim, "files": {}}
-    with staged(out, last=CONFIG) as scratch:
-        _write(scratch, graphs, config)
-        note("Checking it against torch", progress)
-        scorer = EpisodeScorer(scratch, device=device)
-        errors = check_export(scorer, reference, images, expected)
-        classifier = None
-        if support is not None:
-            classifier = FewShotClassifier(scorer, progress=progress).fit(
-                support, keep=keep, threshold=threshold
+    with claim(out) as output:
+        out = output.folder
+        output.check((CONFIG, files.BACKBONE), overwrite=overwrite)
+        if (out / WEIGHTS).exists() or (out / CHECKPOINT).exists():
+            raise InputError(
+                f"{out} holds a saved model, whose {CONFIG} an export would replace: choose another folder"
             )
-        elif fitted:
-            classifier = FewShotClassifier.load(fitted, scorer)
-        if classifier:
-            _write(scratch, {files.CLASSIFIER: bake(graphs, scorer, classifier)}, config)
-            check_classifier(EpisodeScorer(scratch, device=device), classifier, images)
-    for name in set(files.OPTIONAL) - set(config["files"]):
-        (out / name).unlink(missing_ok=True)  # An earlier export's, which would answer for another model.
+        check_choice("precision", precision, files.PRECISIONS)
+        choose_runtime(device, precision)
+        if precision != "int8" and calibrate is not None:
+            raise InputError(f"only int8 is calibrated, and the precision is {precision}")
+        if precision == "int8" and calibrate is None:
+            calibrate = support
+        if precision == "int8" and calibrate is None:
+            raise InputError("int8 needs images like the ones that it will see: pass --calibrate DATA")
+        if support is None and (keep, threshold) != (None, None):
+            raise InputError("a threshold belongs to a classifier: pass --support DIR too")
+        if keep is not None and threshold is not None:
+            raise InputError("--threshold sets the threshold itself, so it cannot go with --keep")
+        keep = DEFAULT_KEEP if keep is None else keep
+        check_aim(keep, threshold)
+        fitted = (
+            Path(str(model))
+            if support is None and is_path(model) and Path(str(model), EXAMPLES).exists()
+            else None
+        )
+        if fitted and (precision != "fp32" or image_size):
+            raise InputError(
+                "a saved classifier's features suit fp32 at its own size: pass --support to fit it again"
+            )
+        if support is not None:
+            open_classes(support)  # A bad folder is refused before the long work.
+
+        model = _own_copy(model, image_size)
+        size = model.backbone.image_size
+        if calibrate is not None:
+            calibration, images = calibration_images(calibrate, size)
+        else:
+            calibration, images = None, check_images(size)
+        reference = open_torch_engine(model, "cpu", None, None, "fp32")
+        expected = reference.embed(images)
+        check_finite(expected, lambda rows: ["the torch model"])
+
+        note("Tracing the model", progress)
+        graphs = trace_model(model)
+        graphs |= _backbones(simplify(graphs[files.BACKBONE]), precision, calibration, progress)
+        config = header("export") | describe(model)
+        config |= {"precision": precision, "opset": OPSET, "features": model.head.dim, "files": {}}
+        with output.replace(last=CONFIG) as scratch:
+            _write(scratch, graphs, config)
+            note("Checking it against torch", progress)
+            scorer = EpisodeScorer(scratch, device=device)
+            errors = check_export(scorer, reference, images, expected)
+            classifier = None
+            if support is not None:
+                classifier = FewShotClassifier(scorer, progress=progress).fit(
+                    support, keep=keep, threshold=threshold
+                )
+            elif fitted:
+                classifier = FewShotClassifier.load(fitted, scorer)
+            if classifier:
+                _write(scratch, {files.CLASSIFIER: bake(graphs, scorer, classifier)}, config)
+                check_classifier(EpisodeScorer(scratch, device=device), classifier, images)
     return ExportReport(
         folder=str(out),
         precision=precision,

@@ -1,11 +1,11 @@
-"""Writes that happen whole or not at all, and the guard on output folders."""
+"""Writes that happen whole or not at all."""
 
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,41 +13,97 @@ from hypermix_fast.common.errors import InputError
 
 StrPath = str | os.PathLike[str]
 
-_PARTIAL = ".partial-"
-_DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+# Scratch folders and lock files start with this, so no file of a user's is taken for one.
+SCRATCH = ".partial-hypermix-"
 
 
 @contextmanager
-def staged(folder: StrPath, last: str | None = None) -> Iterator[Path]:
-    """Yield a scratch folder whose files move into `folder` once all of them are on disk.
+def lock(path: Path) -> Iterator[bool]:
+    """Try to lock the file `path` against other threads and processes, and yield whether that worked.
 
-    `last` names the file that marks the folder as finished, so it goes in after the others.
-    After a failure, `folder` is as it was.
+    The system releases the lock when its process dies. SQLite is the standard library's only portable lock.
     """
-    folder = Path(folder)
-    created = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=folder))
+    import sqlite3
+
     try:
-        yield scratch
-        files = sorted(scratch.iterdir(), key=lambda file: file.name == last)
-        for file in files:
-            with file.open("r+b") as stream:
-                os.fsync(stream.fileno())
-        for file in files:
-            file.replace(folder / file.name)
+        database = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
+    except sqlite3.Error as error:
+        raise InputError(f"cannot write to {path.parent}: {error}") from error
+    with closing(database):
+        try:
+            database.executescript("PRAGMA journal_mode=OFF; BEGIN EXCLUSIVE")
+            held = path.exists()  # The last holder may have deleted the file since we opened it.
+        except sqlite3.Error as error:
+            if path.exists() and error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                raise InputError(f"cannot lock {path}: {error}") from error
+            held = False
+        try:
+            yield held
+        finally:
+            if held:
+                if os.name == "nt":  # Windows cannot delete an open file.
+                    database.close()
+                with suppress(OSError):
+                    path.unlink()
+
+
+@contextmanager
+def created(folder: Path) -> Iterator[None]:
+    """Create a folder and its parents if need be. Those that are still empty afterwards are removed again."""
+    check_writable(folder)
+    missing = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
     finally:
-        shutil.rmtree(scratch)
-        if created and not any(folder.iterdir()):
-            folder.rmdir()
+        with suppress(OSError):
+            for path in missing:
+                path.rmdir()
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Yield an empty folder in `parent`, and remove it afterwards. After a kill, the next call does."""
+    clear_scratch(parent)
+    scratch = parent / f"{SCRATCH}{os.urandom(8).hex()}"
+    with lock(_lock_of(scratch)):
+        scratch.mkdir()
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def clear_scratch(parent: Path) -> None:
+    """Remove the scratch folders whose process has died."""
+    for scratch in parent.glob(f"{SCRATCH}*/"):
+        # In a shared folder, another user's lock may not be ours to open.
+        with suppress(InputError), lock(_lock_of(scratch)) as abandoned:
+            if abandoned:
+                shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _lock_of(scratch: Path) -> Path:
+    return scratch.with_name(f"{scratch.name}.lock")
+
+
+def move_files(scratch: Path, folder: Path, last: str | None = None) -> None:
+    """Move the files of `scratch` into `folder`, once all are on disk. The one named `last` goes last."""
+    files = sorted(scratch.iterdir(), key=lambda file: file.name == last)
+    for file in files:
+        with file.open("r+b") as stream:
+            os.fsync(stream.fileno())
+    for file in files:
+        file.replace(folder / file.name)
 
 
 @contextmanager
 def atomic(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` once it is written in full."""
     path = Path(path)
-    with staged(path.parent) as scratch:
+    with created(path.parent), scratch_folder(path.parent) as scratch:
         yield scratch / path.name
+        move_files(scratch, path.parent)
 
 
 def write_json(path: StrPath, value: object) -> None:
@@ -70,20 +126,3 @@ def check_writable(folder: Path) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from error
-
-
-def check_output(folder: StrPath, *, overwrite: bool = False, allowed: Collection[str] = ()) -> Path:
-    """Before long work, make sure that `folder` can be written and holds nothing that would be lost.
-
-    Files named in `allowed` may be there already. Leftovers of a killed write are removed.
-    """
-    folder = Path(folder)
-    check_writable(folder)
-    leftovers = set(folder.glob(f"{_PARTIAL}*"))
-    others = sorted({path.name for path in set(folder.glob("*")) - leftovers} - {*allowed, *_DESKTOP_LITTER})
-    if others and not overwrite:
-        shown = ", ".join(others[:3]) + (", ..." if len(others) > 3 else "")
-        raise InputError(f"{folder} is not empty ({shown}): choose another folder, or pass --overwrite")
-    for path in leftovers:
-        shutil.rmtree(path, ignore_errors=True)
-    return folder

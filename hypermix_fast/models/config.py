@@ -5,11 +5,9 @@ from typing import Any
 
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.files import StrPath, read_json
+from hypermix_fast.common.outputs import CHECKPOINT, CONFIG
 
-FORMAT = 1
-CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-CHECKPOINT = "checkpoint.safetensors"
+FORMAT = 2
 TIMM = "timm:"  # a model name that starts so is a pretrained backbone, not a folder
 
 

@@ -11,24 +11,31 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from hypermix_fast.common.errors import InputError
-from hypermix_fast.common.files import StrPath, check_output, staged, write_json
+from hypermix_fast.common.files import StrPath, write_json
+from hypermix_fast.common.outputs import CONFIG, WEIGHTS, claim
 from hypermix_fast.models.backbone import Backbone
-from hypermix_fast.models.config import CONFIG, TIMM, WEIGHTS, check_header, header, read_config
+from hypermix_fast.models.config import TIMM, check_header, header, read_config
 from hypermix_fast.models.heads import HEADS
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.networks import build_network, describe_network, timm_backbone
 
 
 def save(model: HyperMix, folder: StrPath, *, overwrite: bool = False) -> None:
+    with claim(folder) as output:
+        output.check((CONFIG, WEIGHTS), overwrite=overwrite)
+        with output.replace(last=CONFIG) as scratch:
+            write_model(model, scratch)
+
+
+def write_model(model: HyperMix, folder: Path) -> None:
+    """Write the model's two files into a scratch folder."""
     if HEADS.get(getattr(model.head, "kind", "")) is not type(model.head):
         raise InputError(
             f"load() could not rebuild your own {type(model.head).__name__}: save its state_dict()"
         )
-    folder = check_output(folder, overwrite=overwrite)
     config = header("model") | describe(model)
-    with staged(folder, last=CONFIG) as scratch:
-        write_tensors(scratch / WEIGHTS, model.state_dict(), config)
-        write_json(scratch / CONFIG, config)
+    write_tensors(folder / WEIGHTS, model.state_dict(), config)
+    write_json(folder / CONFIG, config)
 
 
 def describe(model: HyperMix) -> dict[str, Any]:

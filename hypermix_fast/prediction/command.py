@@ -7,12 +7,12 @@ from pathlib import Path
 
 from hypermix_fast.common.errors import InputError, printable
 from hypermix_fast.common.files import atomic
+from hypermix_fast.common.outputs import EXAMPLES
 from hypermix_fast.common.progress import note, track
 from hypermix_fast.data import Failure, find_images
 from hypermix_fast.prediction.classifier import DEFAULT_KEEP, FewShotClassifier, Prediction, check_aim
 from hypermix_fast.prediction.contact_sheet import ContactSheet
 from hypermix_fast.prediction.examples import open_support
-from hypermix_fast.prediction.saving import FILE
 from hypermix_fast.prediction.text import csv_lines, json_lines, table_lines
 
 _SOURCES = {
@@ -46,7 +46,7 @@ def prepare_classifier(
         images = open_support(support)
         classifier = FewShotClassifier(model, device=device, image_size=image_size, progress=True)
         classifier.fit(images, keep=aim, threshold=0.0 if known else threshold)
-    elif (Path(model) / FILE).exists():
+    elif (Path(model) / EXAMPLES).exists():
         classifier = FewShotClassifier.load(model, device=device)
         if image_size not in (None, size := classifier.engine.image_size):
             raise InputError(f"this classifier was fitted at {size} px: pass --support to fit it again")

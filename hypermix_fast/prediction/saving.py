@@ -10,41 +10,40 @@ import numpy as np
 
 from hypermix_fast.common.arrays import Floats
 from hypermix_fast.common.errors import InputError
-from hypermix_fast.common.files import StrPath, check_output, staged, write_json
+from hypermix_fast.common.files import StrPath, write_json
+from hypermix_fast.common.outputs import CONFIG, EXAMPLES, claim
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.engines.engine import Engine
 from hypermix_fast.engines.onnx import folder as exported
-from hypermix_fast.models.config import CONFIG, check_header, header
+from hypermix_fast.models.config import check_header, header
 from hypermix_fast.prediction.support import Support
-
-FILE = "classifier.npz"
 
 _PROBES = 4
 _TOLERANCE = 5e-3  # Another device's rounding passes, and other weights do not.
 
 
 def write_classifier(folder: StrPath, support: Support, settings: dict[str, Any], overwrite: bool) -> None:
-    folder = check_output(folder, overwrite=overwrite)
     text = json.dumps(header("classifier") | settings | {"image_size": support.engine.image_size})
-    probes = _probe_features(support.engine)
-    with staged(folder, last=FILE) as scratch:
-        _copy_model(support.engine, scratch)
-        np.savez(
-            scratch / FILE,
-            config=np.frombuffer(text.encode(), np.uint8),
-            features=support.features,
-            labels=support.labels,
-            probe_features=probes,
-            probe_logits=_probe_logits(support.engine, probes, support.features),
-        )
-    (folder / exported.CLASSIFIER).unlink(missing_ok=True)  # It would answer for the classes before.
+    with claim(folder) as output:
+        output.check((CONFIG, EXAMPLES), overwrite=overwrite)
+        probes = _probe_features(support.engine)
+        with output.replace(last=EXAMPLES) as scratch:
+            _copy_model(support.engine, scratch)
+            np.savez(
+                scratch / EXAMPLES,
+                config=np.frombuffer(text.encode(), np.uint8),
+                features=support.features,
+                labels=support.labels,
+                probe_features=probes,
+                probe_logits=_probe_logits(support.engine, probes, support.features),
+            )
 
 
 def read_classifier(folder: StrPath) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings and the arrays."""
-    path = Path(folder) / FILE
+    path = Path(folder) / EXAMPLES
     if not path.is_file():
-        raise InputError(f"{folder} is not a saved classifier: it has no {FILE}")
+        raise InputError(f"{folder} is not a saved classifier: it has no {EXAMPLES}")
     try:
         with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
             config = json.loads(file["config"].tobytes())
@@ -75,10 +74,11 @@ def _copy_model(engine: Any, folder: Path) -> None:
         write_json(folder / CONFIG, engine.config | {"files": files})
     elif hasattr(engine, "backbone"):
         from hypermix_fast.models.hypermix import HyperMix
+        from hypermix_fast.models.saving import write_model
 
         model = HyperMix(engine.backbone, engine.head, engine.default_score)
         model.history = engine.history
-        model.save(folder)
+        write_model(model, folder)
 
 
 def _probe_features(engine: Engine) -> Floats:

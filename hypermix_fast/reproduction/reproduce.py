@@ -6,8 +6,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from hypermix_fast.common.errors import InputError, check_range
-from hypermix_fast.common.files import StrPath, atomic, check_output, read_json, write_json
+from hypermix_fast.common.files import StrPath, atomic, read_json, write_json
+from hypermix_fast.common.outputs import Output, claim, has_mark
 from hypermix_fast.data import DataSource, ImageSet, open_split, open_training
 from hypermix_fast.data.sets.cifar import SPLITS
 from hypermix_fast.models.backbone import Backbone
@@ -27,7 +30,7 @@ from hypermix_fast.training.settings import TrainSettings
 from hypermix_fast.training.train import VALIDATION_PER_CLASS
 from hypermix_fast.training.validation import Validation, at_most
 
-RESULTS, REPORT, WORK = "results.json", "report.html", "work"
+RESULTS, REPORT, WORK, SETUP = "results.json", "report.html", "work", "setup.json"
 
 
 def reproduce(
@@ -55,8 +58,30 @@ def reproduce(
     budget = Budget(steps, search_steps, input_steps, finetune_steps, episodes, seed)
     for name, value in asdict(budget).items():
         check_range(name, value, {"episodes": 2, "seed": 0}.get(name, 1))
-    folder, target = Path(out), pick_device(device)
-    check_output(folder, allowed=(RESULTS, REPORT, WORK) if (folder / WORK).is_dir() else ())
+    with claim(out) as output:
+        _check_folder(output)
+        return _reproduce(
+            data, output.folder, backbone, image_size, budget, default_only, pick_device(device), progress
+        )
+
+
+def _check_folder(output: Output) -> None:
+    """Allow an empty folder, or one that an earlier call began: our setup.json is the first file in it."""
+    began = has_mark(output.folder / WORK / SETUP)
+    output.check(allowed=(RESULTS, REPORT, WORK) if began else ())
+
+
+def _reproduce(
+    data: DataSource,
+    folder: Path,
+    backbone: BackboneSource | None,
+    image_size: int | None,
+    budget: Budget,
+    default_only: bool,
+    target: torch.device,
+    progress: bool,
+) -> dict[str, Any]:
+    seed, episodes = budget.seed, budget.episodes
     base, val = open_training(data, seed, seen=trained_classes(backbone))
     test = open_split(data, "test")
     assert val is not None
@@ -67,6 +92,7 @@ def reproduce(
         bench.episodes(TESTS[name], test, episodes)
     Validation(val, 5, 5 if default_only else 10)
 
+    _record_setup(bench.folder / SETUP, {})
     if backbone is None:
         options: dict[str, Any] = {
             "image_size": image_size,
@@ -80,7 +106,7 @@ def reproduce(
     setup = asdict(budget) | describe_inputs(opened, base, val) | {"test_data": test.fingerprint()}
     setup |= {"backbone_name": _name(opened), "benchmark": _benchmark(test), "default_only": default_only}
     setup["precision"] = "bf16" if use_bf16("auto", target) else "fp32"
-    _claim_folder(bench.folder / "setup.json", setup)
+    _record_setup(bench.folder / SETUP, setup)
 
     val = at_most(val, VALIDATION_PER_CLASS)
     cells: Cells = {}
@@ -115,11 +141,11 @@ def _run_paper(bench: Workbench, data: BaseData, cells: Cells) -> dict[str, Any]
     return results | {"spectra": bench.job("spectra", partial(covariance_spectra, bench, data))}
 
 
-def _claim_folder(path: Path, setup: dict[str, Any]) -> None:
-    if path.exists():
-        before = check_header(read_json(path), path, "reproduction")
-        check_same(before, setup, path.parents[1], "Choose another folder")
-    write_json(path, header("reproduction") | setup)
+def _record_setup(path: Path, setup: dict[str, Any]) -> None:
+    """Add to the record of what this folder's results come from, which a later call must match."""
+    before = check_header(read_json(path), path, "reproduction") if path.exists() else header("reproduction")
+    check_same(setup | before, setup, path.parents[1], "Choose another folder")
+    write_json(path, before | setup)
 
 
 def _benchmark(test: ImageSet) -> str | None:

@@ -1,8 +1,8 @@
 """What every experiment shares: one backbone's features, the episodes, and a folder of finished jobs."""
 
 import copy
-import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 
 from hypermix_fast.common.arrays import Floats
 from hypermix_fast.common.files import read_json, write_json
+from hypermix_fast.common.outputs import Output
 from hypermix_fast.common.progress import note
 from hypermix_fast.data import ImageSet
 from hypermix_fast.data.sets.cache import digest
@@ -71,8 +72,16 @@ class Workbench:
         if not path.exists():
             note(f"== {name}", self.progress)
             write_json(path, work())
-            shutil.rmtree(self.folder / "training", ignore_errors=True)
+            self._clear_runs()
         return read_json(path)
+
+    def _clear_runs(self) -> None:
+        """Delete the finished job's models. Anything else that has been put among them stays."""
+        for folder in self.folder.glob("training/*/"):
+            Output(folder).remove()
+            with suppress(OSError):
+                folder.rmdir()
+                folder.parent.rmdir()
 
     def train(self, data: BaseData, preset: str, **changes: Any) -> HyperMix:
         """Meta-train, from the checkpoint of the interrupted job if there is one."""
@@ -85,10 +94,9 @@ class Workbench:
             self.folder / "training" / digest([asdict(settings), data.backbone.widths, data.backbone.mirror])
         )
         world = World(data.backbone.mean.device)
-        with using(world.device):
-            return meta_train(
-                data, settings, Run(world, asdict(settings), out, resume=True, progress=self.progress)
-            )
+        run = Run(world, asdict(settings), out, resume=True, progress=self.progress)
+        with using(world.device), run:
+            return meta_train(data, settings, run)
 
     def test(self, model: HyperMix, test: str, detector: Detector | None = None) -> dict[str, list[float]]:
         return self.measure(model, TESTS[test], detector, self.test_images, self.budget.episodes)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hypermix_fast.common.errors import HyperMixError
+from hypermix_fast.common.outputs import CHECKPOINT
 from hypermix_fast.common.progress import note, track
-from hypermix_fast.models.config import CHECKPOINT
 from hypermix_fast.models.saving import load_state
 from hypermix_fast.training.objective import Objective
 from hypermix_fast.training.processes import deferred_signals, seeded

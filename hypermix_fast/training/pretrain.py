@@ -52,9 +52,13 @@ def pretrain(
         )
         identity = {"command": "pretrain", **asdict(chosen), **describe_inputs(opened, base, val)}
         options: dict[str, Any] = {"save_every": save_every, "callback": callback, "progress": progress}
-        run = Run(world, identity, out, resume=resume, overwrite=overwrite, earlier_classes=seen, **options)
-        model = HyperMix(opened, "cosine").to(world.device)
-        if run.finished:
-            return run.result(model)
-        objective = RotationObjective(model, base, at_most(val, _VALIDATION_PER_CLASS), chosen, run.progress)
-        return run.finish(model, fit(objective, run, chosen.seed, validate_start=False), base, val)
+        with Run(
+            world, identity, out, resume=resume, overwrite=overwrite, earlier_classes=seen, **options
+        ) as run:
+            model = HyperMix(opened, "cosine").to(world.device)
+            if run.finished:
+                return run.result(model)
+            objective = RotationObjective(
+                model, base, at_most(val, _VALIDATION_PER_CLASS), chosen, run.progress
+            )
+            return run.finish(model, fit(objective, run, chosen.seed, validate_start=False), base, val)

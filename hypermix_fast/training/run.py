@@ -2,33 +2,31 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from hypermix_fast.common.errors import InputError, check_range
-from hypermix_fast.common.files import StrPath, atomic, check_output
+from hypermix_fast.common.files import StrPath, atomic
+from hypermix_fast.common.outputs import CHECKPOINT, CONFIG, METRICS, WEIGHTS, Output, claim, own_files
 from hypermix_fast.data import ImageSet
 from hypermix_fast.models.backbone import Backbone
-from hypermix_fast.models.config import CHECKPOINT, CONFIG, WEIGHTS, header, read_config
+from hypermix_fast.models.config import header, read_config
 from hypermix_fast.models.hypermix import HyperMix
-from hypermix_fast.models.saving import load_state, read_tensors, write_tensors
+from hypermix_fast.models.saving import load_state, read_tensors, write_model, write_tensors
 from hypermix_fast.training.processes import World
 
-METRICS_FILE = "metrics.jsonl"
 _AFRESH = "To start afresh, pass --overwrite"
-_RECORDS = re.compile(rb'(\{"step": \d+, .*"seconds": [\d.]+\}\s*)*')
 Record = dict[str, Any]
 Callback = Callable[[Record], object]
 
 
 class Run:
-    """Checks `out` before any work. With `out=None` nothing is written.
+    """A context that claims and checks `out` before any work. With `out=None` nothing is written.
 
     `identity` is everything that decides the result; a run resumes only if all of it is the same.
     `earlier_classes` are those that the backbone has trained on already.
@@ -55,13 +53,24 @@ class Run:
         self.identity = json.loads(json.dumps(identity, default=lambda number: number.item()))
         self.progress, self.earlier_classes = progress and world.leads, earlier_classes
         self.folder = None if out is None else Path(out)
-        self.writes = out is not None and world.leads
+        self.output: Output | None = None  # Only the first process writes.
+        self._resume, self._overwrite = resume, overwrite
         self.records: list[Record] = []
         self.checkpoint: tuple[dict[str, Tensor], dict[str, Any]] | None = None
         self.finished = False
-        if self.folder:
-            self._inspect(self.folder, resume, overwrite)
-        world.wait()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            if self.folder and self.world.leads:
+                self.output = stack.enter_context(claim(self.folder))
+            if self.folder:
+                self._inspect(self.folder, self._resume, self._overwrite)
+            self.world.wait()
+            self._claim = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._claim.close()
 
     def _inspect(self, folder: Path, resume: bool, overwrite: bool) -> None:
         if resume and (folder / CHECKPOINT).exists():
@@ -80,16 +89,19 @@ class Run:
             raise InputError(
                 f"{folder} holds an unfinished run: pass --resume to continue it, or --overwrite"
             )
-        if not self.finished:
-            check_output(folder, overwrite=overwrite, allowed=_left_by_a_kill(folder) if resume else ())
+        if self.output and not self.finished:
+            left_by_a_kill = own_files(folder) & {METRICS, WEIGHTS} if resume else ()
+            self.output.check(
+                (CONFIG, WEIGHTS, CHECKPOINT, METRICS), overwrite=overwrite, allowed=left_by_a_kill
+            )
 
     @contextmanager
     def logging(self) -> Iterator[None]:
         """Keep the metrics file up to date. A run that fails before its first checkpoint leaves nothing."""
-        if not (self.folder and self.writes):
+        if not self.output:
             yield
             return
-        path, created = self.folder / METRICS_FILE, not self.folder.exists()
+        path = self.output.folder / METRICS
         earlier = path.read_bytes() if path.exists() else None
         with atomic(path) as scratch:
             scratch.write_text("".join(json.dumps(record) + "\n" for record in self.records))
@@ -97,33 +109,31 @@ class Run:
             yield
         except BaseException:
             with suppress(OSError):
-                if not (self.folder / CHECKPOINT).exists():
+                if not (self.output.folder / CHECKPOINT).exists():
                     path.unlink() if earlier is None else path.write_bytes(earlier)
-                    if created:
-                        self.folder.rmdir()
             raise
 
     def log(self, record: Record) -> None:
         self.records.append(record)
-        if self.folder and self.writes:
-            with (self.folder / METRICS_FILE).open("a") as file:
+        if self.output:
+            with (self.output.folder / METRICS).open("a") as file:
                 print(json.dumps(record), file=file)
         if self.callback and self.world.leads:
             self.callback(dict(record))
 
     def save(self, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
-        if self.folder and self.writes:
+        if self.output:
             config = header("checkpoint") | {"identity": self.identity, "records": self.records, **state}
-            with atomic(self.folder / CHECKPOINT) as scratch:
+            with atomic(self.output.folder / CHECKPOINT) as scratch:
                 write_tensors(scratch, tensors, config)
 
     def finish(self, model: HyperMix, validation: dict[str, Any], train: ImageSet, val: ImageSet) -> HyperMix:
         trained = list(dict.fromkeys([*self.earlier_classes, *train.classes]))
         classes = {"training_classes": trained, "validation_classes": val.classes}
         model.history |= {"settings": self.identity, "validation": validation, **classes}
-        if self.folder and self.writes:
-            model.save(self.folder, overwrite=True)
-            (self.folder / CHECKPOINT).unlink(missing_ok=True)
+        if self.output:
+            with self.output.replace(last=CONFIG, keep=[METRICS]) as scratch:
+                write_model(model, scratch)
         self.world.wait()
         return model.requires_grad_(True).eval()
 
@@ -134,17 +144,6 @@ class Run:
         load_state(model, tensors, self.folder / WEIGHTS)
         model.history = config["history"]
         return model.eval()
-
-
-def _left_by_a_kill(folder: Path) -> list[str]:
-    """Other trainers use the same file names, so ours are known by their content."""
-    names = []
-    with suppress(OSError, InputError):
-        if _RECORDS.fullmatch((folder / METRICS_FILE).read_bytes()):
-            names.append(METRICS_FILE)
-        read_tensors(folder / WEIGHTS, "model")
-        names.append(WEIGHTS)
-    return names
 
 
 def check_same(before: dict[str, Any], now: dict[str, Any], folder: Path, advice: str) -> None:

@@ -58,11 +58,13 @@ def train(
 
         identity = {"command": "train", **asdict(chosen), **describe_inputs(opened, base, val)}
         options: dict[str, Any] = {"save_every": save_every, "callback": callback, "progress": progress}
-        run = Run(world, identity, out, resume=resume, overwrite=overwrite, earlier_classes=seen, **options)
-        enough = 2 * (chosen.n_shot + chosen.n_query)
-        base = at_most(base, chosen.images_per_class and max(chosen.images_per_class, enough))
-        val = at_most(val, max(VALIDATION_PER_CLASS, enough))
-        return meta_train(BaseData(opened, base, val, run.progress, chosen.precision), chosen, run)
+        with Run(
+            world, identity, out, resume=resume, overwrite=overwrite, earlier_classes=seen, **options
+        ) as run:
+            enough = 2 * (chosen.n_shot + chosen.n_query)
+            base = at_most(base, chosen.images_per_class and max(chosen.images_per_class, enough))
+            val = at_most(val, max(VALIDATION_PER_CLASS, enough))
+            return meta_train(BaseData(opened, base, val, run.progress, chosen.precision), chosen, run)
 
 
 def meta_train(data: BaseData, settings: TrainSettings, run: Run) -> HyperMix:

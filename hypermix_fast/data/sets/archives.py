@@ -3,7 +3,6 @@
 import lzma
 import shutil
 import tarfile
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from pathlib import Path, PureWindowsPath
 from typing import IO, Any
 
 from hypermix_fast.common.errors import InputError
+from hypermix_fast.common.files import scratch_folder
 from hypermix_fast.data.sets.cache import cache_folder, check_space, digest
 from hypermix_fast.data.sets.unpickle import check_not_web_page
 
@@ -34,17 +34,15 @@ def unpack(archive: Path) -> Path:
     for stale in set(home.glob(f"{identity}-*")) - {folder}:
         shutil.rmtree(stale, ignore_errors=True)
     check_space(home, status.st_size, f"unpacking {archive}")
-    scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=home))
     try:
-        _extract(archive, scratch, min(MAX_BYTES, max(2**30, MAX_RATIO * status.st_size)))
-        scratch.rename(folder)
+        with scratch_folder(home) as scratch:
+            _extract(archive, scratch, min(MAX_BYTES, max(2**30, MAX_RATIO * status.st_size)))
+            scratch.rename(folder)
     except _DAMAGE as error:
         raise InputError(f"{archive} is cut short, damaged or encrypted: download it again") from error
     except (InputError, OSError) as error:
         if not folder.is_dir():  # Otherwise another process got there first.
             raise InputError(f"cannot unpack {archive}: {error}") from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
     return folder
 
 

@@ -6,7 +6,8 @@ import numpy as np
 from PIL import Image
 
 from hypermix_fast.common.errors import InputError, check_range
-from hypermix_fast.common.files import StrPath, check_output
+from hypermix_fast.common.files import StrPath
+from hypermix_fast.common.outputs import claim
 from hypermix_fast.data.images.reading import check_size
 from hypermix_fast.data.sets.image_set import ImageSet
 
@@ -38,11 +39,12 @@ def write_class_folders(image_set: ImageSet, folder: StrPath, size: int) -> None
     for name in image_set.classes:
         if not name or Path(name).is_absolute() or any(part.startswith(".") for part in name.split("/")):
             raise InputError(f"the class {name!r} cannot be the name of a folder")
-    folder = check_output(folder)
-    for label, name in enumerate(image_set.classes):
-        (folder / name).mkdir(parents=True, exist_ok=True)
-        for number, pixels in enumerate(image_set.load(np.flatnonzero(image_set.labels == label), size)):
-            Image.fromarray(pixels).save(folder / name / f"{number:04}.png", compress_level=1)
+    with claim(folder) as output:
+        output.check()
+        for label, name in enumerate(image_set.classes):
+            (output.folder / name).mkdir(parents=True, exist_ok=True)
+            for number, pixels in enumerate(image_set.load(np.flatnonzero(image_set.labels == label), size)):
+                Image.fromarray(pixels).save(output.folder / name / f"{number:04}.png", compress_level=1)
 
 
 def _draw(traits: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:

@@ -12,7 +12,6 @@ HYPERNETWORK = "hypernetwork.onnx"
 HEAD = "head.onnx"
 QUERIES = "queries.onnx"
 CLASSIFIER = "classifier.onnx"
-OPTIONAL = (WINOGRAD, CLASSIFIER)
 
 PRECISIONS = ("fp32", "fp16", "int8")
 SCORE_OUTPUTS = ("msp", "log_odds", "top_logit", "entropy", "energy")

@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 from hypermix_fast.common.arrays import Floats, check_finite
 from hypermix_fast.common.errors import InputError, check_choice
 from hypermix_fast.common.files import StrPath
+from hypermix_fast.common.outputs import CONFIG
 from hypermix_fast.data import ImageSource
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.engines.onnx import folder as files
 from hypermix_fast.engines.onnx.runtime import Graph, choose_runtime
 from hypermix_fast.engines.onnx.serving import SupportSet, check_soft_labels, score_images
-from hypermix_fast.models.config import CONFIG, read_config
+from hypermix_fast.models.config import read_config
 
 # How much goes through at once: what fits a CPU's cache, or what fills a GPU.
 _BATCH_PIXELS = {"cpu": 2**16, "cuda": 2**21}
