@@ -12,26 +12,19 @@ from PIL import Image
 
 from hypermix_fast.common.errors import InputError, check_range
 from hypermix_fast.common.machine import count_cores
+from hypermix_fast.data.images.failures import Failure, raise_failures
 from hypermix_fast.data.images.pixels import Pixels, is_array
 from hypermix_fast.data.images.png import read_plain_pngs
-from hypermix_fast.data.images.reading import ImageSource, check_size, describe, is_path, read_pixels
+from hypermix_fast.data.images.reading import ImageSource, is_path, read_pixels
+from hypermix_fast.data.images.resizing import Resize, as_resize
 
 _MAX_THREADS = 16
 # Below these, an image takes less time than handing the interpreter lock to another thread.
 _THREADED_SIZE = 96
 _THREADED_FILE = 8192
 _PART = 64
-_NAMED = 20
 
 Result = TypeVar("Result")
-
-
-class Failure(NamedTuple):
-    """An image that could not be read. `position` counts from the first source."""
-
-    position: int
-    source: ImageSource
-    reason: str
 
 
 class ImageBatch(NamedTuple):
@@ -43,21 +36,23 @@ class ImageBatch(NamedTuple):
     positions: list[int]
 
 
-def read_images(sources: Iterable[ImageSource], size: int) -> Pixels:
+def read_images(sources: Iterable[ImageSource], size: int | Resize) -> Pixels:
     """Read images as uint8 [n, size, size, 3]. The error names each one that is bad."""
-    check_size(size)
-    batch = _sift(list(_pairs(sources, size)), size, 0)
-    refuse([(describe(source, f"image {position}"), reason) for position, source, reason in batch.failures])
+    resize = as_resize(size)
+    batch = _sift(list(_pairs(sources, resize)), resize, 0)
+    raise_failures(batch.failures)
     return batch.pixels
 
 
-def stream_images(sources: Iterable[ImageSource], size: int, batch_size: int = 64) -> Iterator[ImageBatch]:
+def stream_images(
+    sources: Iterable[ImageSource], size: int | Resize, batch_size: int = 64
+) -> Iterator[ImageBatch]:
     """Yield batches in order, reading one ahead. A bad image is reported, and stops nothing."""
-    check_size(size)
+    resize = as_resize(size)
     check_range("the batch size", batch_size, 1)
-    remaining = _pairs(sources, size)
+    remaining = _pairs(sources, resize)
     batches = iter(lambda: list(islice(remaining, batch_size)), [])
-    yield from one_ahead(partial(_sift, batch, size, n * batch_size) for n, batch in enumerate(batches))
+    yield from one_ahead(partial(_sift, batch, resize, n * batch_size) for n, batch in enumerate(batches))
 
 
 def one_ahead(jobs: Iterable[Callable[[], Result]]) -> Iterator[Result]:
@@ -74,10 +69,11 @@ def one_ahead(jobs: Iterable[Callable[[], Result]]) -> Iterator[Result]:
             yield ahead.result()
 
 
-def read_batch(sources: Sequence[ImageSource], size: int) -> tuple[Pixels, list[Failure]]:
+def read_batch(sources: Sequence[ImageSource], size: int | Resize) -> tuple[Pixels, list[Failure]]:
     """The rows of images that fail are left unset."""
-    pixels = np.empty((len(sources), size, size, 3), np.uint8)
-    threads = _threads(sources, size)
+    resize = as_resize(size)
+    pixels = np.empty((len(sources), resize.size, resize.size, 3), np.uint8)
+    threads = _threads(sources, resize.size)
     step = max(1, min(_PART, len(sources) // (4 * threads))) if threads > 1 else _PART
 
     def read(start: int) -> list[Failure]:
@@ -87,7 +83,7 @@ def read_batch(sources: Sequence[ImageSource], size: int) -> tuple[Pixels, list[
             try:
                 if isinstance(sources[row], InputError):
                     raise sources[row]
-                pixels[row] = read_pixels(sources[row], size)
+                pixels[row] = read_pixels(sources[row], resize)
             except InputError as error:
                 failures.append(Failure(row, sources[row], str(error)))
         return failures
@@ -103,16 +99,10 @@ def read_batch(sources: Sequence[ImageSource], size: int) -> tuple[Pixels, list[
 
 def refuse(failures: Sequence[tuple[str, str]]) -> None:
     """Raise one error for (name, reason) pairs, if there are any."""
-    lines = [f"{name}: {reason}" for name, reason in failures[:_NAMED]]
-    if len(failures) > _NAMED:
-        lines.append(f"and {len(failures) - _NAMED:,} more")
-    if len(failures) == 1:
-        raise InputError(f"cannot read {lines[0]}")
-    if failures:
-        raise InputError("\n  ".join([f"cannot read {len(failures):,} images:", *lines]))
+    raise_failures(Failure(0, name, reason) for name, reason in failures)
 
 
-def _pairs(sources: Iterable[ImageSource], size: int) -> Iterator[tuple[ImageSource, ImageSource]]:
+def _pairs(sources: Iterable[ImageSource], resize: Resize) -> Iterator[tuple[ImageSource, ImageSource]]:
     """Each source, with what to read for it."""
     if is_path(sources) or not isinstance(sources, Iterable):
         raise InputError(f"expected several images, not one {type(sources).__name__}: put it in a list")
@@ -121,19 +111,21 @@ def _pairs(sources: Iterable[ImageSource], size: int) -> Iterator[tuple[ImageSou
     if len(shape) == 3 and shape[2] in (1, 3, 4):
         raise InputError(f"an array of shape {shape} is one image, not several: put it in a list")
     steady = isinstance(sources, Sequence) or is_array(sources)
-    return ((source, source if steady or is_path(source) else _read_now(source, size)) for source in sources)
+    return (
+        (source, source if steady or is_path(source) else _read_now(source, resize)) for source in sources
+    )
 
 
-def _read_now(source: ImageSource, size: int) -> Image.Image | InputError:
+def _read_now(source: ImageSource, resize: Resize) -> Image.Image | InputError:
     """A generator may refill or close an image as soon as it is asked for the next."""
     try:
-        return Image.fromarray(read_pixels(source, size))
+        return Image.fromarray(read_pixels(source, resize))
     except InputError as error:
         return InputError(str(error))
 
 
-def _sift(pairs: list[tuple[ImageSource, ImageSource]], size: int, start: int) -> ImageBatch:
-    pixels, failures = read_batch([readable for _, readable in pairs], size)
+def _sift(pairs: list[tuple[ImageSource, ImageSource]], resize: Resize, start: int) -> ImageBatch:
+    pixels, failures = read_batch([readable for _, readable in pairs], resize)
     good = sorted(set(range(len(pairs))) - {failure.position for failure in failures})
     return ImageBatch(
         [pairs[row][0] for row in good],

@@ -5,16 +5,44 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hypermix_fast.common.arrays import as_array
 from hypermix_fast.common.errors import InputError
 
 Pixels = NDArray[np.uint8]
 
 _CHANNELS = (1, 3, 4)
 _ROUNDING = 1e-3
+_FEWEST_FEATURES = 16
+_UNRELATED = 0.75
 
 
 def is_array(value: object) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype")
+
+
+def has_image_shape(shape: tuple[int, ...]) -> bool:
+    """Whether an array of this shape is one image, and not a batch of them."""
+    return len(shape) == 2 or (len(shape) == 3 and (shape[0] in _CHANNELS or shape[2] in _CHANNELS))
+
+
+def check_not_features(array: Any) -> None:
+    """Refuse float features [D] or [n, D], which would otherwise pass for one grey image.
+
+    Neighbouring columns of a picture are much more alike than distant ones. Those of features are not.
+    """
+    shape = tuple(array.shape)
+    if len(shape) not in (1, 2) or 0 in shape or (values := as_array(array)).dtype.kind != "f":
+        return
+    if len(shape) == 2:
+        if shape[0] == shape[1] or shape[1] < _FEWEST_FEATURES:
+            return
+        near, far = (np.abs(values - np.roll(values, step, 1)).mean() for step in (1, shape[1] // 2))
+        if not near > _UNRELATED * far:
+            return
+    raise InputError(
+        f"an array of {values.dtype} with shape {shape} looks like features, and this call takes images. "
+        "If it is one grey image, pass it with a channel axis, as [H, W, 1]"
+    )
 
 
 def channels_last(images: NDArray[Any]) -> NDArray[Any]:

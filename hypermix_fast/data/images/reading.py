@@ -10,15 +10,14 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from hypermix_fast.common.arrays import as_array
-from hypermix_fast.common.errors import InputError, check_range
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.files import StrPath
-from hypermix_fast.data.images.pixels import Pixels, channels_last, is_array, to_uint8
+from hypermix_fast.data.images.pixels import Pixels, channels_last, has_image_shape, is_array, to_uint8
+from hypermix_fast.data.images.resizing import Resize, as_resize
 
 # A path, a Pillow image, an array or a tensor. Naming the last would import torch.
 ImageSource: TypeAlias = Any
 
-RESIZE_RULE = "shorter side to size, antialiased bicubic, centre crop"
-MAX_SIZE = 4096
 MAX_PIXELS = 80_000_000
 # JPEGs decode at reduced size, so they can be larger. Pillow's own default limit is just above this.
 MAX_JPEG_PIXELS = 175_000_000
@@ -40,37 +39,48 @@ _UPRIGHT = {
 }
 
 
-def read_image(source: ImageSource, size: int) -> Pixels:
+def read_image(source: ImageSource, size: int | Resize) -> Pixels:
     """Read a path, a Pillow image, an array or a tensor as uint8 [size, size, 3], by `RESIZE_RULE`.
 
     Arrays are [H, W], [H, W, C] or [C, H, W], and hold uint8, uint16, bool or floats in 0..1.
     """
-    check_size(size)
+    resize = as_resize(size)
     try:
-        return read_pixels(source, size)
+        return read_pixels(source, resize)
     except InputError as error:
         raise InputError(f"cannot read {describe(source, 'the image')}: {error}") from error
 
 
 def check_size(size: int) -> None:
-    check_range("the image size", size, 1, MAX_SIZE)
+    Resize(size)
 
 
 def is_path(source: object) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
+def is_encoded(source: object) -> bool:
+    """Whether this is the content of an image file: bytes, or an open file."""
+    return isinstance(source, bytes | bytearray | memoryview) or hasattr(source, "read")
+
+
+def is_one_image(source: Any) -> bool:
+    if is_array(source):
+        return has_image_shape(tuple(source.shape))
+    return is_path(source) or is_encoded(source) or isinstance(source, Image.Image)
+
+
 def describe(source: ImageSource, otherwise: str) -> str:
     return str(source if is_path(source) else getattr(source, "filename", "") or otherwise)
 
 
-def read_pixels(source: ImageSource, size: int) -> Pixels:
+def read_pixels(source: ImageSource, resize: Resize) -> Pixels:
     """The pixels of `read_image`. An error gives only the reason, and the caller names the source."""
     try:
         if is_path(source):
             with _open_file(source) as stream:
-                return np.array(_decode(stream, size))
-        return np.array(_fit(_upright_rgb(_in_memory(source)), size))
+                return np.array(_decode(stream, resize.size))
+        return np.array(_fit(_upright_rgb(_in_memory(source)), resize.size))
     except InputError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:

@@ -24,3 +24,8 @@ class Resize:
     def __post_init__(self) -> None:
         check_range("the image size", self.size, 1, MAX_SIZE)
         check_choice("the resize rule", self.rule, (RESIZE_RULE, CROP_RULE))
+
+
+def as_resize(size: int | Resize) -> Resize:
+    """A plain size means the current rule."""
+    return size if isinstance(size, Resize) else Resize(size)

@@ -9,6 +9,12 @@ from hypermix_fast.data.sets.order import spread
 from hypermix_fast.data.sets.stores import Items
 
 
+def is_dataset(data: Any) -> bool:
+    """Whether items are fetched by row number. A DataLoader is not such, nor a table or an array."""
+    indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    return indexed and not hasattr(data, "__iter__")
+
+
 def from_dataset(dataset: Any) -> ImageSet:
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise InputError(

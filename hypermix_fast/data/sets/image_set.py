@@ -1,7 +1,7 @@
 """Labelled images that are decoded on demand."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,9 +12,10 @@ from numpy.typing import ArrayLike, NDArray
 from hypermix_fast.common.arrays import as_array
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.progress import track
-from hypermix_fast.data.images.batches import refuse
+from hypermix_fast.data.images.failures import Failure, raise_failures
 from hypermix_fast.data.images.pixels import Pixels, is_array
-from hypermix_fast.data.images.reading import RESIZE_RULE, check_size, describe, is_path, shorter_side
+from hypermix_fast.data.images.reading import ImageSource, describe, is_path, shorter_side
+from hypermix_fast.data.images.resizing import Resize, as_resize
 from hypermix_fast.data.sets import cache
 from hypermix_fast.data.sets.order import natural_order, spread
 from hypermix_fast.data.sets.stores import Array, Files, Items, Store
@@ -77,22 +78,21 @@ class ImageSet:
     def __repr__(self) -> str:
         return f"ImageSet({len(self):,} images, {len(self.classes):,} classes)"
 
-    def load(self, indices: ArrayLike, size: int) -> Pixels:
+    def load(self, indices: ArrayLike, size: int | Resize) -> Pixels:
         """Decode these images alone, as uint8 [len, size, size, 3]."""
-        return self._gather(self._checked(indices), size, False)
+        return self._gather(self._checked(indices), as_resize(size), False)
 
-    def load_all(self, size: int, progress: bool = False) -> Pixels:
+    def load_all(self, size: int | Resize, progress: bool = False) -> Pixels:
         """Decode everything as uint8 [n, size, size, 3], mapped from a cache if memory is too small."""
-        check_size(size)
-        indices = np.arange(len(self))
-        if len(self) * size * size * 3 <= cache.memory_budget():
-            return self._gather(indices, size, progress)
+        resize, indices = as_resize(size), np.arange(len(self))
+        if len(self) * resize.size**2 * 3 <= cache.memory_budget():
+            return self._gather(indices, resize, progress)
         place = self.store.prefix if isinstance(self.store, Files) else None
         version = self.store.version(self.rows.tolist())
         return cache.mapped(
-            (len(self), size, size, 3),
-            lambda: self._chunks(indices, size, progress),
-            cache.digest([place, self.names(indices), size, RESIZE_RULE]),
+            (len(self), resize.size, resize.size, 3),
+            lambda: self._chunks(indices, resize, progress),
+            cache.digest([place, self.names(indices), resize.size, resize.rule]),
             None if version is None else cache.digest(version),
         )
 
@@ -101,6 +101,12 @@ class ImageSet:
         indices = self._checked(indices)
         pairs = zip(self.rows[indices].tolist(), self.labels[indices].tolist(), strict=True)
         return [self.store.name(row, self.classes[label]) for row, label in pairs]
+
+    def sources(self) -> Iterable[ImageSource]:
+        """Each image in order, as a path or as the object that was given."""
+        sources = map(self.store.source, self.rows.tolist())
+        # A list is decoded in parallel, but a Dataset's images may not all fit in memory.
+        return sources if isinstance(self.store, Items) else list(sources)
 
     @cached_property
     def native_size(self) -> int:
@@ -146,27 +152,27 @@ class ImageSet:
             raise InputError(f"index {outside[0]} is out of range for {len(self):,} images")
         return array.astype(np.int64)
 
-    def _gather(self, indices: NDArray[np.int64], size: int, progress: bool) -> Pixels:
-        check_size(size)
-        pixels, start = np.empty((len(indices), size, size, 3), np.uint8), 0
-        for chunk in self._chunks(indices, size, progress):
+    def _gather(self, indices: NDArray[np.int64], resize: Resize, progress: bool) -> Pixels:
+        pixels, start = np.empty((len(indices), resize.size, resize.size, 3), np.uint8), 0
+        for chunk in self._chunks(indices, resize, progress):
             pixels[start : start + len(chunk)] = chunk
             start += len(chunk)
         return pixels
 
-    def _chunks(self, indices: NDArray[np.int64], size: int, progress: bool) -> Iterator[Pixels]:
+    def _chunks(self, indices: NDArray[np.int64], resize: Resize, progress: bool) -> Iterator[Pixels]:
         """Yield the pixels in order, then raise if any image was bad, so that one error names them all."""
-        step = max(1, min(self.store.rows_at_once, _CHUNK_BYTES // (size * size * 3)))
+        step = max(1, min(self.store.rows_at_once, _CHUNK_BYTES // (resize.size**2 * 3)))
         bad = []
         with track("Reading images", len(indices), progress) as advance:
             for start in range(0, len(indices), step):
                 part = indices[start : start + step]
-                pixels, failures = self.store.read(self.rows[part].tolist(), size)
+                pixels, failures = self.store.read(self.rows[part].tolist(), resize)
                 for position, source, reason in failures:
-                    bad.append((describe(source, self.names([part[position]])[0]), reason))
+                    name = describe(source, self.names([part[position]])[0])
+                    bad.append(Failure(start + position, name, reason))
                 yield pixels
                 advance(len(part))
-        refuse(bad)
+        raise_failures(bad)
 
 
 def _checked_labels(labels: Any) -> NDArray[Any]:

@@ -28,6 +28,11 @@ class Layout:
     disjoint: bool = False
 
 
+def is_data_file(path: Path) -> bool:
+    """Whether this names a file that holds or lists many images."""
+    return path.name.lower().endswith((*_ARCHIVES, ".pickle", ".pkl", ".csv")) and not path.is_dir()
+
+
 def find_layout(path: Path) -> Layout:
     if path.is_dir():
         return _with_splits(path) or Layout({WHOLE: partial(class_folders, path)})

@@ -11,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hypermix_fast.common.errors import InputError
-from hypermix_fast.data.images.batches import Failure, read_batch
+from hypermix_fast.data.images.batches import read_batch
+from hypermix_fast.data.images.failures import Failure
 from hypermix_fast.data.images.pixels import Pixels, channels_last, to_uint8
 from hypermix_fast.data.images.reading import ImageSource, read_pixels
+from hypermix_fast.data.images.resizing import CROP_RULE, Resize
 from hypermix_fast.data.sets.order import spread
 
 _SAMPLED_FILES = 1024
@@ -38,8 +40,8 @@ class Store(ABC):
     def name(self, row: int, class_name: str) -> str:
         return f"{class_name}/{row}"
 
-    def read(self, rows: Sequence[int], size: int) -> tuple[Pixels, list[Failure]]:
-        return read_batch([self.source(row) for row in rows], size)
+    def read(self, rows: Sequence[int], resize: Resize) -> tuple[Pixels, list[Failure]]:
+        return read_batch([self.source(row) for row in rows], resize)
 
 
 class Files(Store):
@@ -83,10 +85,10 @@ class Array(Store):
     def source(self, row: int) -> ImageSource:
         return self.given[row]
 
-    def read(self, rows: Sequence[int], size: int) -> tuple[Pixels, list[Failure]]:
-        if self.images.shape[1:] == (size, size, 3) and self.images.dtype == np.uint8:
+    def read(self, rows: Sequence[int], resize: Resize) -> tuple[Pixels, list[Failure]]:
+        if self.images.shape[1:] == (resize.size, resize.size, 3) and self.images.dtype == np.uint8:
             return np.ascontiguousarray(self.images[list(rows)]), []
-        return super().read(rows, size)
+        return super().read(rows, resize)
 
     def contents(self, rows: Sequence[int]) -> Iterator[object]:
         yield self.given.shape[1:], self.given.dtype.str
@@ -108,4 +110,7 @@ class Items(Store):
         return self.get(row)
 
     def contents(self, rows: Sequence[int]) -> Iterator[object]:
-        yield [zlib.crc32(read_pixels(self.get(row), 32).data) for row in spread(rows, _SAMPLED_ITEMS)]
+        yield [
+            zlib.crc32(read_pixels(self.get(row), Resize(32, CROP_RULE)).data)
+            for row in spread(rows, _SAMPLED_ITEMS)
+        ]
