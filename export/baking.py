@@ -8,7 +8,7 @@ from onnx import ModelProto, TensorProto, helper
 from hypermix_fast.data import RESIZE_RULE
 from hypermix_fast.engines.onnx import folder as files
 from hypermix_fast.engines.onnx.scorer import EpisodeScorer
-from hypermix_fast.engines.onnx.serving import class_weights
+from hypermix_fast.engines.support import FittedSupport
 from hypermix_fast.export.editing import Editor
 from hypermix_fast.models.config import FORMAT
 from hypermix_fast.prediction.classifier import FewShotClassifier
@@ -29,8 +29,8 @@ def bake(graphs: dict[str, ModelProto], scorer: EpisodeScorer, classifier: FewSh
         helper.make_model(graph, opset_imports=backbone.opset_import, ir_version=backbone.ir_version), "baked"
     )
 
-    one_hot = np.eye(len(classifier.classes), dtype=np.float32)[classifier.labels]
-    editor.add("Identity", class_weights(scorer, classifier.features, one_hot).numpy(), output="weights")
+    weights = FittedSupport(scorer, classifier.features, classifier.labels).weights
+    editor.add("Identity", weights[None], output="weights")
     count = editor.add("Gather", editor.add("Shape", "images"), 0)
     editor.add("Unsqueeze", editor.add("Range", 0, count, 1), [0], output="queries")
     for node in (*backbone.graph.node, *hypernetwork.graph.node, *scoring.graph.node):

@@ -12,12 +12,43 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto
 
+from hypermix_fast.common.arrays import Floats
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.export.editing import Editor, attributes
-from hypermix_fast.models.winograd import FILTER, INPUT, MIN_CHANNEL_PAIRS, OUTPUT
 
 # With less of the work than this in such layers, ONNX Runtime's own layout is as fast.
 _MIN_SHARE = 0.6
+# Layers with fewer pairs of input and output channels spend more on the transforms than they save.
+MIN_CHANNEL_PAIRS = 2048
+
+
+def _in_2d(rows: list[list[float]]) -> Floats:
+    """The 2-D form of a 1-D transform, for flattened tiles."""
+    return np.kron(rows, rows).astype(np.float32)
+
+
+# F(4x4, 3x3) of Lavin and Gray (2016): a 4x4 output tile takes 36 multiplications a channel pair, not 144.
+INPUT = _in_2d(
+    [
+        [4, 0, -5, 0, 1, 0],
+        [0, -4, -4, 1, 1, 0],
+        [0, 4, -4, -1, 1, 0],
+        [0, -2, -1, 2, 1, 0],
+        [0, 2, -1, -2, 1, 0],
+        [0, 4, 0, -5, 0, 1],
+    ]
+)
+FILTER = _in_2d(
+    [
+        [1 / 4, 0, 0],
+        [-1 / 6, -1 / 6, -1 / 6],
+        [-1 / 6, 1 / 6, -1 / 6],
+        [1 / 24, 1 / 12, 1 / 6],
+        [1 / 24, -1 / 12, 1 / 6],
+        [0, 0, 1],
+    ]
+)
+OUTPUT = _in_2d([[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]])
 
 
 class _Map(NamedTuple):
@@ -121,11 +152,11 @@ class _Rewriter(Editor):
         y, x = source.patches(6)
         padded = self.add("Pad", self._reshape(self._rows(node.input[0]), source.rows, -1), [0, 0, 1, 0])
         patches = self._reshape(self.add("Gather", padded, source.row_of(y - 1, x - 1)), 36, -1)
-        spectra = self._reshape(self.add("MatMul", INPUT.numpy(), patches), 36, -1, source.channels)
+        spectra = self._reshape(self.add("MatMul", INPUT, patches), 36, -1, source.channels)
         # ONNX Runtime works out this product as it loads, so the file holds 9 numbers a filter and not 36.
-        filters = self.add("MatMul", FILTER.numpy(), weight.transpose(2, 3, 1, 0).reshape(9, -1))
+        filters = self.add("MatMul", FILTER, weight.transpose(2, 3, 1, 0).reshape(9, -1))
         products = self.add("MatMul", spectra, self._reshape(filters, 36, source.channels, -1))
-        tiles = self.add("MatMul", OUTPUT.numpy(), self._reshape(products, 36, -1))
+        tiles = self.add("MatMul", OUTPUT, self._reshape(products, 36, -1))
         return self.add("Add", self._reshape(tiles, source.rows, -1, len(weight)), self.bias(node))
 
     def _conv_1x1(self, node: NodeProto) -> str | None:

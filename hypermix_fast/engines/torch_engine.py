@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hypermix_fast.common.arrays import Floats
 from hypermix_fast.common.errors import InputError, check_choice
 from hypermix_fast.data.episodes import Indices
+from hypermix_fast.data.images.resizing import Resize
 from hypermix_fast.models.backbone import Backbone, evaluating
 from hypermix_fast.models.devices import DeviceName, pick_device
 from hypermix_fast.models.heads import HEADS, Head
@@ -48,7 +49,9 @@ class TorchEngine:
         check_choice("precision", precision, PRECISIONS)
         self.head, self.backbone, self.device, self.precision = head, backbone, device, precision
         self.name = f"torch {device.type}" + ("" if precision == "fp32" else f" {precision}")
-        self.image_size = backbone.image_size if backbone else 0
+        self.resize = Resize(backbone.image_size if backbone else 1)
+        self.image_size, self.dim = self.resize.size, head.dim
+        self.fits_classes_apart = head.averages_codes or head.kind == "protonet"
         self.default_score = score or head.default_score
         self.history = history or {}
         self._hardware = "cuda" if device.type == "cuda" else "cpu"
@@ -93,21 +96,21 @@ class TorchEngine:
 
     @torch.no_grad()
     def score_episodes(
-        self, table: Any, support: Indices, queries: Indices, output: Any, labels: Floats | None = None
+        self, table: Any, support: Indices, queries: Indices, score: Any, labels: Floats | None = None
     ) -> tuple[Floats, Indices]:
         shots, asked = self.tensor(support), self.tensor(queries)
-        if labels is None and self.head.averages_codes and output in SCORES:
+        if labels is None and self.head.averages_codes and score in SCORES:
             codes, vectors = table
             values, best = score_episodes(
-                codes, vectors, shots, asked, output, normalize=self.head.unit_weights
+                codes, vectors, shots, asked, score, normalize=self.head.unit_weights
             )
         else:
             soft = self.hard_labels(*shots.shape) if labels is None else self.tensor(labels).float()
-            values, best = self._score_in_chunks(table, shots.flatten(1), soft, asked, output)
+            values, best = self._score_in_chunks(table, shots.flatten(1), soft, asked, score)
         return values.cpu().numpy(), best.cpu().numpy()
 
     def _score_in_chunks(
-        self, table: tuple[Tensor, Tensor], support: Tensor, labels: Tensor, queries: Tensor, output: Any
+        self, table: tuple[Tensor, Tensor], support: Tensor, labels: Tensor, queries: Tensor, score: Any
     ) -> tuple[Tensor, Tensor]:
         codes, vectors = table
         each = (support.shape[1] + queries.shape[1]) * (codes.shape[1] + labels.shape[2])
@@ -117,11 +120,23 @@ class TorchEngine:
         ):
             weights = self.head.weights(nn.functional.embedding(shots, codes), soft)
             logits = class_logits(nn.functional.embedding(asked, vectors), weights)
-            results.append(
-                (logits, logits.argmax(-1)) if output == "logits" else score_logits(logits, output)
-            )
+            results.append((logits, logits.argmax(-1)) if score == "logits" else score_logits(logits, score))
         values, best = zip(*results, strict=True)
         return torch.cat(values), torch.cat(best)
+
+    @torch.no_grad()
+    def class_weights(self, table: Any, support: Indices, labels: Floats) -> Floats:
+        codes = nn.functional.embedding(self.tensor(support), table[0])
+        return self.head.weights(codes[None], self.tensor(labels)[None])[0].cpu().numpy()
+
+    def to_device(self, weights: Floats) -> Tensor:
+        return self.tensor(weights)[None]
+
+    @torch.no_grad()
+    def score_queries(self, weights: Any, table: Any, queries: Indices, score: Any) -> tuple[Floats, Indices]:
+        logits = class_logits(nn.functional.embedding(self.tensor(queries), table[1])[None], weights)[0]
+        values, best = (logits, logits.argmax(-1)) if score == "logits" else score_logits(logits, score)
+        return values.cpu().numpy(), best.cpu().numpy()
 
     def hard_labels(self, episodes: int, n_way: int, n_shot: int) -> Tensor:
         """One-hot labels [E, N * K, N] for a support set in order of class."""

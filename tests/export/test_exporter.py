@@ -122,7 +122,7 @@ def test_a_wrong_head_is_refused(exports, tmp_path, monkeypatch):
 
 def test_a_wrong_winograd_graph_is_refused(exports, tmp_path, monkeypatch):
     exports.folder("average")
-    monkeypatch.setattr("hypermix_fast.export.winograd.OUTPUT", torch.ones(16, 36))
+    monkeypatch.setattr("hypermix_fast.export.winograd.OUTPUT", np.ones((16, 36), np.float32))
     with pytest.raises(ExportError, match="features are off by"):
         exports.export("average", tmp_path)
 

@@ -159,7 +159,7 @@ def test_bad_input_is_named(scorer, pixels, call, message):
         ("backbone.onnx", lambda content: content[:-100], "truncated"),
         ("backbone.onnx", lambda content: content[:5000] + bytes(8) + content[5008:], "damaged"),
         ("config.json", lambda content: b'{"model_type": "vit"}', "not written by hypermix-fast"),
-        ("config.json", lambda content: content.replace(b'"format": 1', b'"format": 99'), "upgrade"),
+        ("config.json", lambda content: content.replace(b'"format": ', b'"format": 9'), "upgrade"),
         ("config.json", lambda content: content.replace(b'"files"', b'"other"'), "damaged"),
     ],
 )

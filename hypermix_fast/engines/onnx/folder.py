@@ -14,7 +14,9 @@ QUERIES = "queries.onnx"
 CLASSIFIER = "classifier.onnx"
 
 PRECISIONS = ("fp32", "fp16", "int8")
-SCORE_OUTPUTS = ("msp", "log_odds", "top_logit", "entropy", "energy")
+SCORE_OUTPUTS = ("msp", "log_odds", "top_logit", "entropy", "energy", "log_entropy")
+# The heads that fit each class from its own images alone. Later formats record it in the config.
+APART_IN_FORMAT_1 = ("residual", "mlp", "cosine", "protonet")
 
 
 def fingerprint(path: Path) -> dict[str, Any]:

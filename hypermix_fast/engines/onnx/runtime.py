@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime as ort
+from numpy.typing import NDArray
 
 from hypermix_fast.common.errors import InputError, check_range
 from hypermix_fast.common.machine import count_cores
@@ -53,6 +54,10 @@ class Runtime:
         self.optional = False
         return Graph(session or self._session(model, threads), self.kind, self.index)
 
+    def upload(self, array: NDArray[Any]) -> Any:
+        """A value on the device, for any number of runs."""
+        return ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array), self.kind, self.index)
+
     def _session(self, model: Path | bytes, threads: int | None) -> Any:
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads or self.threads
@@ -83,6 +88,7 @@ class Graph:
 
     def __init__(self, session: Any, kind: str, index: int) -> None:
         self.session, self.device = session, (kind, index)
+        self.outputs = {output.name for output in session.get_outputs()}
 
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str], *, keep: bool = False) -> list[Any]:
         """Inputs are arrays or kept outputs. Outputs are arrays, or with `keep` stay on the device."""

@@ -10,14 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hypermix_fast.common.arrays import Floats, check_finite
-from hypermix_fast.common.errors import InputError, check_choice
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.files import StrPath
 from hypermix_fast.common.outputs import CONFIG
 from hypermix_fast.data import ImageSource
 from hypermix_fast.data.episodes import Indices
+from hypermix_fast.data.images.resizing import Resize
 from hypermix_fast.engines.onnx import folder as files
+from hypermix_fast.engines.onnx.entropy import log_entropy
 from hypermix_fast.engines.onnx.runtime import Graph, choose_runtime
-from hypermix_fast.engines.onnx.serving import SupportSet, check_soft_labels, score_images
+from hypermix_fast.engines.onnx.serving import SupportSet, check_soft_labels, choose_score, score_images
 from hypermix_fast.models.config import read_config
 
 # How much goes through at once: what fits a CPU's cache, or what fills a GPU.
@@ -48,7 +50,11 @@ class EpisodeScorer:
         self.config = config = read_config(folder, "export")
         self.folder = Path(folder).absolute()
         try:
-            self.image_size: int = config["preprocessing"]["image_size"]
+            self.resize = Resize(config["preprocessing"]["image_size"], config["preprocessing"]["resize"])
+            self.image_size = self.resize.size
+            self.fits_classes_apart: bool = config.get(
+                "fits_classes_apart", config["head"] in files.APART_IN_FORMAT_1
+            )
             self.default_score: str = config["score"]
             self.history: dict[str, Any] = config["history"]
             self.precision: str = config["precision"]
@@ -119,10 +125,10 @@ class EpisodeScorer:
         return Table(codes, vectors, len(features))
 
     def score_episodes(
-        self, table: Table, support: Indices, queries: Indices, output: str, labels: Floats | None = None
+        self, table: Table, support: Indices, queries: Indices, score: str, labels: Floats | None = None
     ) -> tuple[Floats, Indices]:
         """Score queries [E, Q] against support [E, N, K], or support [E, S] with soft labels [E, S, N]."""
-        output = self.output_name(output)
+        score = choose_score(self, score)
         support = _indices("support", support, "E, N, K" if labels is None else "E, S", table.rows)
         queries = _indices("queries", queries, "E, Q", table.rows)
         if len(support) != len(queries):
@@ -132,7 +138,7 @@ class EpisodeScorer:
         labels = _hard_labels(*support.shape) if labels is None else _soft_labels(labels, support.shape)
         (episodes, shots, ways), asked = labels.shape, queries.shape[1]
         support = support.reshape(episodes, shots)
-        values = np.empty((episodes, asked, ways) if output == "logits" else (episodes, asked), np.float32)
+        values = np.empty((episodes, asked, ways) if score == "logits" else (episodes, asked), np.float32)
         best = np.empty((episodes, asked), np.int64)
         rows = max(1, _BATCH_FLOATS[self._runtime.kind] // (self.dim + ways))
         # One episode's queries are split too, but never so finely that fitting its weights again would rule.
@@ -142,13 +148,24 @@ class EpisodeScorer:
             for first in range(0, asked, width):
                 part = slice(start, start + step), slice(first, first + width)
                 inputs = {"support": support[part[0]], "labels": labels[part[0]], "queries": queries[part]}
-                values[part], best[part] = head.run(tables | inputs, [output, "prediction"])
+                values[part], best[part] = _score(head, tables | inputs, score)
         return values, best
 
-    def output_name(self, output: str | None) -> str:
-        output = output or self.default_score
-        check_choice("the output", output, (*files.SCORE_OUTPUTS, "logits"))
-        return output
+    def class_weights(self, table: Table, support: Indices, labels: Floats) -> Floats:
+        inputs = {"codes": table.codes, "support": support[None], "labels": labels[None]}
+        inputs |= {"vectors": table.vectors, "queries": support[None, :1]}
+        weights: Floats = self.graph(files.HEAD).run(inputs, ["weights"])[0][0]
+        return weights
+
+    def to_device(self, weights: Floats) -> Any:
+        return self._runtime.upload(weights[None])
+
+    def score_queries(
+        self, weights: Any, table: Table, queries: Indices, score: str
+    ) -> tuple[Floats, Indices]:
+        inputs = {"weights": weights, "vectors": table.vectors, "queries": queries[None]}
+        values, best = _score(self.graph(files.QUERIES), inputs, choose_score(self, score))
+        return values[0], best[0]
 
     def graph(self, name: str, threads: int | None = None) -> Graph:
         """One of the folder's graphs, loaded on first use. By default a run has all the scorer's threads."""
@@ -157,6 +174,12 @@ class EpisodeScorer:
                 files.check_content(self.folder / name, self.config["files"][name])
                 self._graphs[name, threads] = self._runtime.open(self.folder / name, threads)
             return self._graphs[name, threads]
+
+
+def _score(graph: Graph, inputs: dict[str, Any], score: str) -> tuple[Floats, Indices]:
+    from_logits = score == "log_entropy" and score not in graph.outputs
+    values, best = graph.run(inputs, ["logits" if from_logits else score, "prediction"])
+    return log_entropy(values) if from_logits else values, best
 
 
 def _pixels(images: NDArray[Any], size: int) -> NDArray[np.uint8]:

@@ -1,21 +1,20 @@
 """Scoring users' images and labels with an exported model: ragged episodes, and a fixed support set."""
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hypermix_fast.common.arrays import Floats, as_array
-from hypermix_fast.common.errors import InputError
-from hypermix_fast.data import ImageSource, read_images, stream_images
+from hypermix_fast.common.errors import InputError, check_choice
+from hypermix_fast.data import ImageSource, read_images
 from hypermix_fast.data.images.batches import refuse
 from hypermix_fast.data.images.pixels import Pixels, is_array
 from hypermix_fast.data.images.reading import describe, is_path
 from hypermix_fast.engines.onnx import folder as files
-
-if TYPE_CHECKING:
-    from hypermix_fast.engines.onnx.scorer import EpisodeScorer
+from hypermix_fast.engines.protocol import Engine
+from hypermix_fast.engines.support import FittedSupport
 
 _GROUP_IMAGES = 1024  # padding included
 
@@ -23,38 +22,31 @@ _GROUP_IMAGES = 1024  # padding included
 class SupportSet:
     """One support set, whose weights stay on the device. `classes` are its labels, one for each logit."""
 
-    def __init__(self, scorer: "EpisodeScorer", images: Iterable[ImageSource], labels: Any) -> None:
-        self.scorer = scorer
-        pixels, soft, self.classes = _read_support(images, labels, scorer.image_size)
-        self._weights = class_weights(scorer, scorer.embed(pixels), soft)
+    def __init__(self, engine: Engine, images: Iterable[ImageSource], labels: Any) -> None:
+        pixels, numbers, self.classes = _read_support(images, labels, engine.image_size)
+        self._support = FittedSupport(engine, engine.embed(pixels), numbers)
 
     def score(self, images: Iterable[ImageSource], output: str | None = None) -> tuple[Floats, NDArray[Any]]:
         """Q images -> (scores [Q], predicted labels [Q])."""
-        output = self.scorer.output_name(output)
+        output = choose_score(self._support.engine, output)
         none = np.empty((0, len(self.classes)) if output == "logits" else 0, np.float32), self.classes[:0]
-        scores, labels = zip(none, *self._batches(images, output, 64), strict=True)
+        scores, labels = zip(none, *self._batches(images, output, None), strict=True)
         return np.concatenate(scores), np.concatenate(labels)
 
     def stream(
-        self, images: Iterable[ImageSource], output: str | None = None, batch_size: int = 64
+        self, images: Iterable[ImageSource], output: str | None = None, batch_size: int | None = None
     ) -> Iterator[tuple[Any, Any]]:
         """Yield (score, predicted label) for each image in turn, in bounded memory."""
-        for scores, labels in self._batches(images, self.scorer.output_name(output), batch_size):
+        for scores, labels in self._batches(images, choose_score(self._support.engine, output), batch_size):
             yield from zip(scores.tolist(), labels.tolist(), strict=True)
 
     def _batches(
-        self, images: Iterable[ImageSource], output: str, size: int
+        self, images: Iterable[ImageSource], score: str, size: int | None
     ) -> Iterator[tuple[Floats, NDArray[Any]]]:
-        for batch in stream_images(images, self.scorer.image_size, size):
-            refuse([(describe(source, f"image {row}"), reason) for row, source, reason in batch.failures])
-            table = self.scorer.encode(self.scorer.embed(batch.pixels))
-            inputs = {
-                "weights": self._weights,
-                "vectors": table.vectors,
-                "queries": np.arange(table.rows)[None],
-            }
-            scores, best = self.scorer.graph(files.QUERIES).run(inputs, [output, "prediction"])
-            yield scores[0], self.classes[best[0]]
+        for batch in self._support.score_images(images, score, size):
+            failures = batch.images.failures
+            refuse([(describe(source, f"image {row}"), reason) for row, source, reason in failures])
+            yield batch.scores, self.classes[batch.best]
 
 
 class _Episode(NamedTuple):
@@ -65,10 +57,10 @@ class _Episode(NamedTuple):
 
 
 def score_images(
-    scorer: "EpisodeScorer", support: Any, labels: Any, queries: Any, output: str | None
+    scorer: Engine, support: Any, labels: Any, queries: Any, output: str | None
 ) -> tuple[Any, Any]:
     """See `EpisodeScorer.score`."""
-    output = scorer.output_name(output)
+    output = choose_score(scorer, output)
     counts = [
         len(part) for part in (support, labels, queries) if hasattr(part, "__len__") and not is_path(part)
     ]
@@ -92,12 +84,10 @@ def score_images(
     return np.stack(scores), np.stack(predictions)
 
 
-def class_weights(scorer: "EpisodeScorer", features: Floats, labels: Floats) -> Any:
-    """One support set's features [S, D] and soft labels [S, N] -> weights [1, N, C+1], on the device."""
-    table, rows = scorer.encode(features), np.arange(len(features))[None]
-    inputs = {"codes": table.codes, "support": rows, "labels": labels[None]}
-    inputs |= {"vectors": table.vectors, "queries": rows[:, :1]}
-    return scorer.graph(files.HEAD).run(inputs, ["weights"], keep=True)[0]
+def choose_score(engine: Engine, score: str | None) -> str:
+    score = score or engine.default_score
+    check_choice("score", score, (*files.SCORE_OUTPUTS, "logits"))
+    return score
 
 
 def check_soft_labels(labels: Floats) -> None:
@@ -110,15 +100,17 @@ def check_soft_labels(labels: Floats) -> None:
 
 def _read_episode(number: int, support: Any, labels: Any, queries: Any, size: int) -> _Episode:
     try:
-        return _Episode(*_read_support(support, labels, size), read_images(queries, size))
+        pixels, labels, classes = _read_support(support, labels, size)
+        soft = labels if labels.ndim == 2 else labels[:, None] == np.arange(len(classes))
+        return _Episode(pixels, soft, classes, read_images(queries, size))
     except InputError as error:
         raise InputError(f"episode {number}: {error}") from error
 
 
 def _read_support(
     images: Iterable[ImageSource], labels: Any, size: int
-) -> tuple[Pixels, Floats, NDArray[Any]]:
-    """-> pixels [S, H, W, 3], soft labels [S, N], and the label [N] that each column stands for."""
+) -> tuple[Pixels, NDArray[Any], NDArray[Any]]:
+    """-> pixels [S, H, W, 3], class numbers [S] or soft labels [S, N], and each class's label."""
     pixels, labels = read_images(images, size), as_array(labels)
     if not len(pixels):
         raise InputError("there are no support images")
@@ -131,7 +123,7 @@ def _read_support(
     if labels.dtype.kind == "f" and not np.isfinite(labels).all():
         raise InputError("the labels hold NaN or infinity")
     classes, columns = np.unique(labels, return_inverse=True)
-    return pixels, np.eye(len(classes), dtype=np.float32)[columns], classes
+    return pixels, columns, classes
 
 
 def _groups(episodes: Iterable[_Episode]) -> Iterator[list[_Episode]]:
@@ -147,9 +139,7 @@ def _groups(episodes: Iterable[_Episode]) -> Iterator[list[_Episode]]:
     yield group
 
 
-def _score_group(
-    scorer: "EpisodeScorer", group: list[_Episode], output: str
-) -> Iterator[tuple[Floats, NDArray[Any]]]:
+def _score_group(scorer: Engine, group: list[_Episode], output: str) -> Iterator[tuple[Floats, NDArray[Any]]]:
     """Pad the episodes to one shape. A padded support image has no weight, and a padded query is dropped."""
     sizes = [(*episode.labels.shape, len(episode.queries)) for episode in group]
     most_shots, most_ways, most_asked = np.max(sizes, 0)

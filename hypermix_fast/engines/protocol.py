@@ -1,0 +1,49 @@
+"""What evaluation and prediction need from whatever runs a model."""
+
+from typing import Any, Protocol, runtime_checkable
+
+from numpy.typing import NDArray
+
+from hypermix_fast.common.arrays import Floats
+from hypermix_fast.data.episodes import Indices
+from hypermix_fast.data.images.resizing import Resize
+
+
+@runtime_checkable
+class Engine(Protocol):
+    """Embeds images, and scores episodes whose images are given as row numbers of those embeddings.
+
+    Threads may share an engine, and it can be pickled. A `score` is the name of a score of the logits, which
+    gives one number a query, or "logits", which gives N. The nearest classes are returned beside it.
+    """
+
+    name: str  # What really runs, such as "torch cuda fp16".
+    resize: Resize
+    image_size: int  # The same as `resize.size`.
+    dim: int  # The number of features.
+    default_score: str
+    history: dict[str, Any]
+    fits_classes_apart: bool  # Whether a class's weights depend on its own images alone.
+
+    def embed(self, images: NDArray[Any]) -> Floats:
+        """Any number of images [n, H, W, 3] -> features [n, D]."""
+
+    def encode(self, features: Floats) -> Any:
+        """Run the head's per-image part on features [n, D]. The resulting table stays on the device."""
+
+    def score_episodes(
+        self, table: Any, support: Indices, queries: Indices, score: str, labels: Floats | None = None
+    ) -> tuple[Floats, Indices]:
+        """Score queries [E, Q] against support [E, N, K], or support [E, S] with soft labels [E, S, N].
+
+        Memory stays bounded for any E.
+        """
+
+    def class_weights(self, table: Any, support: Indices, labels: Floats) -> Floats:
+        """One episode's support [S] and soft labels [S, N] -> weights [N, C+1], with the bias last."""
+
+    def to_device(self, weights: Floats) -> Any:
+        """Put weights [N, C+1] where `score_queries` reads them."""
+
+    def score_queries(self, weights: Any, table: Any, queries: Indices, score: str) -> tuple[Floats, Indices]:
+        """Score queries [Q] against the result of `to_device`."""
