@@ -81,7 +81,7 @@ def test_bad_images_are_named_and_never_dropped(tmp_path, save):
     (tmp_path / "cat/c.jpg").symlink_to("nowhere")
     images = open_classes(tmp_path)
     assert len(images) == 3 and images.load([0], 8).shape == (1, 8, 8, 3) and images.native_size == 8
-    with pytest.raises(InputError, match=r"(?s)b\.HEIC: HEIC.*c\.jpg: No such"):
+    with pytest.raises(InputError, match=r"(?s)b\.HEIC: HEIC.*c\.jpg: it is a broken link"):
         images.load_all(8)
 
 

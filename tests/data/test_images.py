@@ -9,7 +9,8 @@ import torch
 from PIL import Image, JpegImagePlugin
 
 from hypermix_fast.common.errors import InputError
-from hypermix_fast.data import read_image
+from hypermix_fast.data import Resize, read_image
+from hypermix_fast.data.images.resizing import CROP_RULE
 
 
 def smooth(height, width):
@@ -26,14 +27,18 @@ def rgb(grey):
     return np.repeat(grey[..., None], 3, axis=2)
 
 
-def test_the_resize_rule_is_resize_then_centre_crop(noise):
+def test_the_resize_rule_crops_photos_and_squashes_long_images(noise):
     for height, width, size in np.random.default_rng(1).integers(5, 90, (150, 3)).tolist():
         pixels = noise(height, width, 3) // 2 + 64  # Clipping would depend on the order of the two passes.
         wide, high = (size * side // min(height, width) for side in (width, height))
         resized = np.asarray(Image.fromarray(pixels).resize((wide, high), Image.Resampling.BICUBIC))
         top, left = round((high - size) / 2), round((wide - size) / 2)
         # Pillow holds a box as float32, so a pixel can round the other way in each of its two passes.
-        assert gap(read_image(pixels, size), resized[top : top + size, left : left + size]) <= 2
+        cropped = read_image(pixels, Resize(size, CROP_RULE))
+        assert gap(cropped, resized[top : top + size, left : left + size]) <= 2
+        squashed = Image.fromarray(pixels).resize((size, size), Image.Resampling.BICUBIC)
+        is_long = max(height, width) / min(height, width) > 1.8
+        assert np.array_equal(read_image(pixels, size), squashed if is_long else cropped)
 
 
 def test_the_filter_is_antialiased_bicubic(noise):

@@ -15,7 +15,7 @@ from hypermix_fast.common.machine import count_cores
 from hypermix_fast.data.images.failures import Failure, raise_failures
 from hypermix_fast.data.images.pixels import Pixels, is_array
 from hypermix_fast.data.images.png import read_plain_pngs
-from hypermix_fast.data.images.reading import ImageSource, is_path, read_pixels
+from hypermix_fast.data.images.reading import ImageSource, is_encoded, is_path, read_pixels
 from hypermix_fast.data.images.resizing import Resize, as_resize
 
 _MAX_THREADS = 16
@@ -104,7 +104,7 @@ def refuse(failures: Sequence[tuple[str, str]]) -> None:
 
 def _pairs(sources: Iterable[ImageSource], resize: Resize) -> Iterator[tuple[ImageSource, ImageSource]]:
     """Each source, with what to read for it."""
-    if is_path(sources) or not isinstance(sources, Iterable):
+    if is_path(sources) or is_encoded(sources) or not isinstance(sources, Iterable):
         raise InputError(f"expected several images, not one {type(sources).__name__}: put it in a list")
     # The rows of one colour image would pass for a batch of thin grey ones.
     shape = tuple(getattr(sources, "shape", ())) if is_array(sources) else ()
@@ -140,8 +140,7 @@ def _threads(sources: Sequence[ImageSource], size: int) -> int:
     for source in sources[:: len(sources) // 4 + 1]:
         with suppress(OSError, ValueError):
             heavy = heavy or (is_path(source) and os.stat(source).st_size > _THREADED_FILE)  # noqa: PTH116
-    # A Pillow image that is not loaded yet reads from its file, so one thread at a time may have it.
-    unloaded = [id(source) for source in sources if getattr(source, "fp", None)]
-    return (
-        min(count_cores(), _MAX_THREADS, len(sources)) if heavy and len(set(unloaded)) == len(unloaded) else 1
-    )
+        heavy = heavy or (isinstance(source, bytes) and len(source) > _THREADED_FILE)
+    # Two threads cannot share an open file, or a Pillow image that has yet to load from its file.
+    files = [id(source) for source in sources if getattr(source, "fp", None) or hasattr(source, "read")]
+    return min(count_cores(), _MAX_THREADS, len(sources)) if heavy and len(set(files)) == len(files) else 1

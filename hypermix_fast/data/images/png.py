@@ -1,4 +1,4 @@
-"""A short cut for thousands of tiny PNG files, where Pillow's work per file costs more than the pixels.
+"""A fast path for thousands of tiny PNG files, where Pillow's work per file costs more than the pixels.
 
 Each file is only inflated. Their rows are then stacked into one tall image, which Pillow unfilters in one
 call. Any file that is not plain, intact and already the right size is left to the general reader.
@@ -12,12 +12,12 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
+from hypermix_fast.data.images.formats import PNG_CHUNK, PNG_SIGNATURE
 from hypermix_fast.data.images.pixels import Pixels
-from hypermix_fast.data.images.reading import PNG_SIGNATURE, ImageSource, is_path
+from hypermix_fast.data.images.reading import ImageSource, is_path
 
 _MAX_SIZE = 128
 _END = b"\0\0\0\0IEND\xaeB`\x82"
-_CHUNK = struct.Struct(">I4s")
 # Chunks that cannot change the pixels, as Pillow reads them. Text can hold an EXIF rotation.
 _HARMLESS = {b"gAMA", b"cHRM", b"sRGB", b"pHYs", b"tIME", b"bKGD"}
 _READ = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
@@ -28,7 +28,7 @@ def read_plain_pngs(sources: Sequence[ImageSource], pixels: Pixels) -> list[int]
     size = pixels.shape[1]
     header = b"IHDR" + struct.pack(">II5B", size, size, 8, 2, 0, 0, 0)
     start = PNG_SIGNATURE + b"\0\0\0\r" + header + zlib.crc32(header).to_bytes(4)
-    # A line of zeros above each image stands for the nothing that its first line was filtered against.
+    # PNG filters treat the line above the first as zeros, so each image gets such a line above it.
     blank = bytes(1 + 3 * size)
     lines, done, others = [], [], []
     for row, source in enumerate(sources):
@@ -62,7 +62,7 @@ def _inflate(path: str, start: bytes, length: int) -> bytes | None:
         return None
     stream, position, last = b"", len(start), len(data) - len(_END)
     while position < last:
-        count, name = _CHUNK.unpack_from(data, position)
+        count, name = PNG_CHUNK.unpack_from(data, position)
         if name == b"IDAT":
             stream += data[position + 8 : position + 8 + count]
         elif name not in _HARMLESS:

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
+from PIL import Image
+
 from hypermix_fast.common.errors import check_choice, check_range
 
+# Models saved in format 1 crop every image, however long it is.
 CROP_RULE = "shorter side to size, antialiased bicubic, centre crop"
-RESIZE_RULE = CROP_RULE
+RESIZE_RULE = f"{CROP_RULE}; longer than 9:5, the whole image squashed to size"
 MAX_SIZE = 4096
 
 
@@ -29,3 +32,19 @@ class Resize:
 def as_resize(size: int | Resize) -> Resize:
     """A plain size means the current rule."""
     return size if isinstance(size, Resize) else Resize(size)
+
+
+def to_square(image: Image.Image, resize: Resize, full_size: tuple[int, int]) -> Image.Image:
+    """Resize and crop in one step. `full_size` is the image's size before any reduced JPEG decoding."""
+    size, (width, height), (short, long) = resize.size, image.size, sorted(full_size)
+    if width == height == size:
+        return image
+    # 9:5 is just past 16:9, so that sizes such as 1366 x 768 are cropped as other photos are.
+    if resize.rule == RESIZE_RULE and 5 * long > 9 * short:
+        return image.resize((size, size), Image.Resampling.BICUBIC)
+    # Whole pixels, rounded as torchvision's Resize and CenterCrop round them.
+    resized = size * long // short
+    offset = round((resized - size) / 2)
+    start, stop = (edge * max(width, height) / resized for edge in (offset, offset + size))
+    box = (start, 0, stop, height) if width > height else (0, start, width, stop)
+    return image.resize((size, size), Image.Resampling.BICUBIC, box)
