@@ -1,27 +1,48 @@
 """A network together with the preprocessing that it expects."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from hypermix_fast.common.errors import InputError
-from hypermix_fast.data import RESIZE_RULE
-from hypermix_fast.data.images.reading import check_size
-from hypermix_fast.models.resnet12 import ResNet12
+from hypermix_fast.data import Resize
+from hypermix_fast.models.adapter import Adapter
+from hypermix_fast.models.config import UNIT_RANGE_LIMIT
+from hypermix_fast.models.resnet12 import ResNet12, adapter_for
 
 Colour = Sequence[float]
-IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+
+IMAGENET: dict[str, Any] = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+CIFAR: dict[str, Any] = {"mean": (0.5071, 0.4867, 0.4408), "std": (0.2675, 0.2565, 0.2761)}
+MINI_IMAGENET: dict[str, Any] = {"mean": (0.4721, 0.4533, 0.4100), "std": (0.2772, 0.2678, 0.2845)}
+USUAL_SIZE = 224
+
+
+class TooManyStages(InputError):
+    """More stages were asked for than the network has."""
+
+    available = 1
 
 
 class Backbone(nn.Module):
-    """Images [B, H, W, 3] in 0..255, uint8 or float -> features [B, D].
+    """A network with its image size and normalisation: images [B, H, W, 3] -> features [B, D].
 
-    `network` takes normalised images [B, 3, H, W] and returns [B, D], or a map [B, D, h, w] to average.
-    `stages` joins the spatial means of that many last stages, and `mirror` averages the features of an
-    image and of its mirror image, at twice the cost.
+    The network is shared with the caller, and wrapping it changes nothing about it.
+
+    Args:
+        network: Takes normalised images [B, 3, H, W], and returns [B, D] or a map [B, D, h, w] to average.
+        image_size: The side of the square images that it takes, in pixels.
+        mean: The mean of each colour, for pixels in 0..1. The default is ImageNet's.
+        std: The standard deviation of each colour, likewise.
+        stages: Join the spatial means of this many of the network's last stages.
+        mirror: Average the features of each image and of its mirror image, at twice the cost.
+        adapter: An `Adapter` that knows how to call the network and where its stages are.
     """
 
     mean: Tensor
@@ -30,77 +51,195 @@ class Backbone(nn.Module):
     def __init__(
         self,
         network: nn.Module,
-        image_size: int,
+        image_size: int | Resize,
         *,
         mean: Colour = IMAGENET["mean"],
         std: Colour = IMAGENET["std"],
         stages: int = 1,
         mirror: bool = False,
-        timm_name: str | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
         super().__init__()
-        check_size(image_size)
-        if len(mean) != 3 or len(std) != 3 or min(std) <= 0:
-            raise InputError(f"mean and std must be three numbers each, std positive, not {mean} and {std}")
-        self.network, self.image_size, self.mirror, self.timm_name = network, image_size, mirror, timm_name
-        self.normalisation = {"mean": list(mean), "std": list(std)}
-        self.has_stages = timm_name is not None or isinstance(network, ResNet12)
-        if self.has_stages:
-            # Other people's modules may call view(), which channels-last tensors refuse.
-            network.to(memory_format=torch.channels_last)
+        if not isinstance(network, nn.Module):
+            raise InputError(f"network must be a torch module, not a {type(network).__name__}")
+        if not isinstance(adapter, Adapter | None):
+            raise InputError(f"adapter must be an instance of Adapter, not {adapter!r}")
+        self.resize = image_size if isinstance(image_size, Resize) else _square(image_size)
+        self.network, self.mirror, self.adapter = network, bool(mirror), adapter or adapter_for(network)
+        self.normalisation = _checked_colours(mean, std)
+        # The classes and images that the network is known to have trained on.
+        self.history: dict[str, Any] = {}
         device = next(network.parameters(), torch.empty(0)).device
         for name, colour in self.normalisation.items():
             self.register_buffer(name, 255 * torch.tensor(colour, device=device).float(), persistent=False)
-        self.stages = stages
-        self.widths = self.stage_widths(stages)
+        self._join(stages)
+
+    def _join(self, stages: int) -> None:
+        if not isinstance(stages, Integral) or stages < 1:
+            raise InputError(f"stages must be a whole number of at least 1, not {stages!r}")
+        self.stages = int(stages)
+        self.widths = self.stage_widths(self.stages)
+        if len(self.widths) < self.stages:
+            error = TooManyStages(
+                f"stages is {stages}, but this {type(self.network).__name__} gives only {len(self.widths)}. "
+                "An Adapter can tell where the stages of your own network are"
+            )
+            error.available = len(self.widths)
+            raise error
+
+    @property
+    def image_size(self) -> int:
+        """The side of the images, in pixels."""
+        return self.resize.size
 
     def forward(self, images: Tensor) -> Tensor:
+        """The features [B, D] of images.
+
+        Args:
+            images: [B, H, W, 3], as `normalize` takes them.
+        """
         return self.features(self.normalize(images))
 
     def normalize(self, images: Tensor) -> Tensor:
-        """[B, H, W, 3] in 0..255 -> [B, 3, H, W], as the network takes them."""
+        """Images as the network takes them: [B, 3, H, W], less the mean and over the standard deviation.
+
+        Args:
+            images: [B, H, W, 3], as uint8 or as floats. A float image is in 0..255, unless it has no value
+                above about 1. It would be black on that scale, so it is read as 0..1.
+        """
+        if not isinstance(images, Tensor):
+            raise InputError(f"images must be a tensor [B, H, W, 3], not a {type(images).__name__}")
         if images.ndim != 4 or images.shape[-1] != 3:
             raise InputError(f"images must have shape [B, H, W, 3], not {list(images.shape)}")
-        return ((images.to(self.mean.dtype) - self.mean) / self.std).permute(0, 3, 1, 2)
+        pixels = images.to(self.mean.dtype)
+        if images.is_floating_point() or images.dtype == torch.bool:
+            # Each image decides for itself, so that no answer depends on the rest of the batch.
+            in_unit_range = pixels.detach().amax((1, 2, 3), keepdim=True) <= UNIT_RANGE_LIMIT
+            pixels = pixels * torch.where(in_unit_range, 255, 1)
+        return ((pixels - self.mean) / self.std).permute(0, 3, 1, 2)
 
     def features(self, x: Tensor) -> Tensor:
-        """Normalised images [B, 3, H, W] -> [B, D]."""
+        """The features [B, D] of images that are normalised already.
+
+        Args:
+            x: What `normalize` returns.
+        """
         return torch.cat(self.stage_means(x, self.stages), -1)
 
     def stage_means(self, x: Tensor, count: int | None = None) -> list[Tensor]:
-        """The spatial means of the last `count` stages, or of all. The last is the network's own output."""
-        means = self._stage_means(x, count)
+        """The spatial mean of each stage, earliest first. The last is the network's own output.
+
+        Args:
+            x: What `normalize` returns.
+            count: How many of the last stages to return. The default is all.
+        """
+        means = self._stage_means(self.network, x, count)
         if self.mirror:
-            means = [(a + b) / 2 for a, b in zip(means, self._stage_means(x.flip(3), count), strict=True)]
+            mirrored = self._stage_means(self.network, x.flip(3), count)
+            means = [(a + b) / 2 for a, b in zip(means, mirrored, strict=True)]
         return means
 
-    def _stage_means(self, x: Tensor, count: int | None) -> list[Tensor]:
-        network: Any = self.network
-        if count == 1 or not self.has_stages:
-            return [_pooled(network(x if self.has_stages else x.contiguous()))]
-        if isinstance(network, ResNet12):
-            return network.stages(x)[-(count or 0) :]
-        if not hasattr(network, "forward_intermediates"):
-            return [_pooled(network(x))]
-        last, maps = network.forward_intermediates(x, indices=count)
-        return [*map(_pooled, maps[:-1]), network.forward_head(last, pre_logits=True)]
+    def _stage_means(self, network: nn.Module, x: Tensor, count: int | None) -> list[Tensor]:
+        if not self.adapter.channels_last:
+            x = x.contiguous()
+        if count == 1:
+            return [_pooled(self.adapter.features(network, x))]
+        return [_pooled(stage) for stage in self.adapter.stages(network, x)[-(count or 0) :]]
 
     def stage_widths(self, count: int | None) -> list[int]:
+        """The number of features in each stage, found by running the network on blank images.
+
+        Args:
+            count: How many of the last stages to measure, or None for all.
+        """
         blank = self.mean.new_zeros(2, self.image_size, self.image_size, 3)
         try:
-            with torch.no_grad(), evaluating(self):
-                return [part.shape[1] for part in self._stage_means(self.normalize(blank), count)]
-        except (RuntimeError, AssertionError) as error:
+            with torch.no_grad():
+                means = self._stage_means(_in_eval_mode(self.network), self.normalize(blank), count)
+        except InputError:
+            raise
+        except (RuntimeError, AssertionError, ValueError) as error:
             raise InputError(f"the backbone cannot take images of {self.image_size} px: {error}") from error
+        return [part.shape[1] for part in means]
 
-    def with_options(self, **changes: Any) -> "Backbone":
-        """The same network, shared, with another `image_size`, `stages` or `mirror`."""
-        own = {"image_size": self.image_size, "stages": self.stages, "mirror": self.mirror}
-        options: dict[str, Any] = {**own, **self.normalisation, **changes}
-        return Backbone(self.network, timm_name=self.timm_name, **options)
+    def with_options(
+        self, *, image_size: int | Resize | None = None, stages: int | None = None, mirror: bool | None = None
+    ) -> Self:
+        """Another backbone around the same network. What is not given stays as it is.
+
+        Args:
+            image_size: The side of its images.
+            stages: How many of the network's last stages it joins.
+            mirror: Whether it averages in each mirror image's features.
+        """
+        other = copy.copy(self)
+        other._modules, other._buffers = dict(self._modules), dict(self._buffers)
+        # The network may have been moved to another device since it was wrapped.
+        device = next(self.network.parameters(), self.mean).device
+        other.mean, other.std = self.mean.to(device), self.std.to(device)
+        other.mirror = self.mirror if mirror is None else bool(mirror)
+        if isinstance(image_size, Resize):
+            other.resize = image_size
+        elif image_size is not None:
+            other.resize = replace(_square(image_size), rule=self.resize.rule)
+        if other.image_size != self.image_size or stages not in (None, self.stages):
+            other._join(self.stages if stages is None else stages)
+        return other
 
     def preprocessing(self) -> dict[str, Any]:
-        return {"image_size": self.image_size, "resize": RESIZE_RULE, **self.normalisation}
+        """The image size, the resize rule and the normalisation, as config.json holds them."""
+        return {"image_size": self.image_size, "resize": self.resize.rule, **self.normalisation}
+
+
+def in_fast_layout(backbone: Backbone) -> Backbone:
+    """Put the weights in channels-last order where that is safe. Only for a network that is our own copy."""
+    if backbone.adapter.channels_last:
+        backbone.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return backbone
+
+
+def is_cifar_sized(image_size: int) -> bool:
+    """The field has one set of conventions for CIFAR's 32 px, and another for miniImageNet's 84 px."""
+    return image_size <= 48
+
+
+def resnet12_backbone(network: ResNet12, image_size: int) -> Backbone:
+    """Wrap a ResNet-12 that is our own copy, normalised as the field does at that image size."""
+    colours = CIFAR if is_cifar_sized(_square(image_size).size) else MINI_IMAGENET
+    return in_fast_layout(Backbone(network, image_size, **colours))
+
+
+def at_usual_size(build: Callable[[int], Backbone], own_size: int, image_size: int | None) -> Backbone:
+    """Build a pretrained backbone at `image_size`, or else at its own size, capped at 224 px if it allows."""
+    if image_size is None and own_size > USUAL_SIZE:
+        with suppress(InputError):
+            return build(USUAL_SIZE)
+    return build(own_size if image_size is None else _square(image_size).size)
+
+
+def _square(size: Any) -> Resize:
+    if not isinstance(size, Integral) or isinstance(size, bool):
+        raise InputError(f"image_size must be one whole number, the side of a square image, not {size!r}")
+    return Resize(int(size))
+
+
+def _checked_colours(mean: Any, std: Any) -> dict[str, list[float]]:
+    with suppress(TypeError, ValueError):
+        colours = {"mean": [*map(float, mean)], "std": [*map(float, std)]}
+        if len(mean) == len(std) == 3 and min(colours["std"]) > 0:
+            return colours
+    raise InputError(f"mean and std must be three numbers each, with std above 0, not {mean} and {std}")
+
+
+def _in_eval_mode(network: nn.Module) -> nn.Module:
+    """The network, or a copy in eval mode that shares its weights. Another thread may be training it."""
+    if not any(part.training for part in network.modules()):
+        return network
+    # Tensors that are computed from weights, as weight_norm's are, cannot be copied.
+    computed = [v for part in network.modules() for v in vars(part).values() if isinstance(v, Tensor)]
+    return copy.deepcopy(
+        network, {id(shared): shared for shared in (*network.parameters(), *computed)}
+    ).eval()
 
 
 @contextmanager

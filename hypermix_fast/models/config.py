@@ -1,4 +1,4 @@
-"""The config.json of a saved or exported model."""
+"""What is known about a model without torch: its config.json, and the names of backbone sources."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,38 @@ from hypermix_fast.common.files import StrPath, read_json
 from hypermix_fast.common.outputs import CHECKPOINT, CONFIG
 
 FORMAT = 2
-TIMM = "timm:"  # a model name that starts so is a pretrained backbone, not a folder
+TIMM = "timm:"
+
+# "PREFIX:NAME" is opened by `open_named(source, image_size)` in the module that is listed here. If that gives
+# its network an adapter of its own, the module's `ADAPTER(description)` makes it again for a saved model.
+SOURCES = {
+    "timm": "timm_models",
+    "hf": "hf_models",
+    "cifar": "foreign",
+    "mini-imagenet": "foreign",
+}
+
+# A float image with no value above this is in 0..1, not in 0..255. Bicubic resizing overshoots 1 a little.
+UNIT_RANGE_LIMIT = 1.5
+
+_KINDS = {
+    "model": "a saved model",
+    "export": "an ONNX export",
+    "checkpoint": "a training checkpoint",
+    "classifier": "a saved classifier",
+    "reproduction": "the output of reproduce",
+}
+
+
+def is_source_name(model: object) -> bool:
+    """Whether this is a name such as "timm:NAME", and not a folder."""
+    prefix, colon, _ = str(model).partition(":") if isinstance(model, str | Path) else ("", "", "")
+    return bool(colon) and prefix in SOURCES
+
+
+def learned_from(history: dict[str, Any]) -> dict[str, Any]:
+    """The part of a model's history that stays true when its head is replaced."""
+    return {key: history[key] for key in ("training_classes", "training_images") if key in history}
 
 
 def header(kind: str) -> dict[str, Any]:
@@ -25,8 +56,10 @@ def check_header(config: Any, path: StrPath, *kinds: str) -> dict[str, Any]:
             f"{path} has format {config.get('format')}, and this version reads up to {FORMAT}: "
             "upgrade hypermix-fast"
         )
-    if config.get("kind") not in kinds:
-        raise InputError(f"{path} is of kind {config.get('kind')!r}, and this needs {' or '.join(kinds)}")
+    if (kind := str(config.get("kind"))) not in kinds:
+        advice = ": give the model that it was exported from" if kind == "export" and "model" in kinds else ""
+        needed = " or ".join(_KINDS[name] for name in kinds)
+        raise InputError(f"{path} is {_KINDS.get(kind, repr(kind))}, but {needed} is needed here{advice}")
     return config
 
 

@@ -8,13 +8,13 @@ DeviceName = str | torch.device
 
 
 def pick_device(name: DeviceName = "auto") -> torch.device:
-    """CUDA for "auto" if there is a GPU, else the CPU. A device that is asked for by name must exist."""
+    """For "auto", CUDA if it is available, else the CPU. Any other device is used only when named."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(name)
         torch.zeros(1, device=device).cpu()
-    except (RuntimeError, AssertionError, ImportError) as error:
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         raise InputError(f"device {str(name)!r} is not available: {str(error).splitlines()[0]}") from error
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", torch.cuda.current_device())

@@ -1,65 +1,58 @@
-"""Saved folders: model.safetensors and config.json."""
+"""Opening a saved model."""
 
-import json
-from collections.abc import Mapping
+import copy
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import nn
 
 from hypermix_fast.common.errors import InputError
-from hypermix_fast.common.files import StrPath, write_json
-from hypermix_fast.common.outputs import CONFIG, WEIGHTS, claim
-from hypermix_fast.models.backbone import Backbone
-from hypermix_fast.models.config import TIMM, check_header, header, read_config
-from hypermix_fast.models.heads import HEADS
+from hypermix_fast.common.files import StrPath
+from hypermix_fast.common.outputs import CONFIG, WEIGHTS
+from hypermix_fast.data import Resize
+from hypermix_fast.models.adapter import Adapter
+from hypermix_fast.models.backbone import Backbone, TooManyStages, in_fast_layout
+from hypermix_fast.models.config import SOURCES, is_source_name, read_config
+from hypermix_fast.models.heads import HEADS, HeadSource, head_name, make_head
 from hypermix_fast.models.hypermix import HyperMix
-from hypermix_fast.models.networks import build_network, describe_network, timm_backbone
+from hypermix_fast.models.hypermix import describe as describe
+from hypermix_fast.models.hypermix import write_model as write_model
+from hypermix_fast.models.resnet12 import ResNet12Adapter, adapter_for
+from hypermix_fast.models.tensors import load_state, read_tensors
 
 
-def save(model: HyperMix, folder: StrPath, *, overwrite: bool = False) -> None:
-    with claim(folder) as output:
-        output.check((CONFIG, WEIGHTS), overwrite=overwrite)
-        with output.replace(last=CONFIG) as scratch:
-            write_model(model, scratch)
+def load(
+    source: StrPath,
+    *,
+    image_size: int | None = None,
+    network: nn.Module | None = None,
+    adapter: Adapter | None = None,
+    head: HeadSource | None = None,
+) -> HyperMix:
+    """Open a model on the CPU, in eval mode.
 
+    A saved folder holds weights and no code, so the parts of a model that are your own must be passed in.
+    They are copied, and the copies get the saved weights.
 
-def write_model(model: HyperMix, folder: Path) -> None:
-    """Write the model's two files into a scratch folder."""
-    if HEADS.get(getattr(model.head, "kind", "")) is not type(model.head):
-        raise InputError(
-            f"load() could not rebuild your own {type(model.head).__name__}: save its state_dict()"
-        )
-    config = header("model") | describe(model)
-    write_tensors(folder / WEIGHTS, model.state_dict(), config)
-    write_json(folder / CONFIG, config)
-
-
-def describe(model: HyperMix) -> dict[str, Any]:
-    backbone = model.backbone
-    return {
-        "network": describe_network(backbone),
-        "preprocessing": backbone.preprocessing(),
-        "stages": backbone.stages,
-        "mirror": backbone.mirror,
-        "head": getattr(model.head, "kind", type(model.head).__name__),
-        "score": model.score,
-        "history": model.history,
-    }
-
-
-def load(source: StrPath, *, image_size: int | None = None, network: nn.Module | None = None) -> HyperMix:
-    """Open a saved folder, or "timm:NAME" (that backbone with cosine prototypes), on the CPU in eval mode.
-
-    A model trained on your own module needs a fresh instance of it as `network`.
+    Args:
+        source: A saved folder, or a name such as "timm:NAME" or "hf:NAME", which gives that pretrained
+            backbone with cosine prototypes.
+        image_size: The side of the images, if not the model's own.
+        network: A new instance of your own network, if the model was trained on one.
+        adapter: An instance of your own `Adapter`, if the model's backbone had one.
+        head: Your own `Head` subclass, or a new instance of it, if the model has one.
     """
+    if not isinstance(source, str) and not hasattr(source, "__fspath__"):
+        raise InputError(f"load takes a folder or a name such as timm:NAME, not a {type(source).__name__}")
     # Building a network draws random weights, which must not move the caller's random state.
     with torch.random.fork_rng(devices=[]):
-        if str(source).startswith(TIMM):
-            return HyperMix(timm_backbone(str(source).removeprefix(TIMM), image_size), "cosine").eval()
+        if is_source_name(source):
+            if any(part is not None for part in (network, adapter, head)):
+                raise InputError(f"network, adapter and head are for saved folders, and {source} is not one")
+            backbone = _source_module(str(source).partition(":")[0]).open_named(str(source), image_size)
+            return HyperMix(in_fast_layout(backbone), "cosine").eval()
         folder = Path(source)
         config = read_config(folder, "model")
         tensors, saved = read_tensors(folder / WEIGHTS, "model")
@@ -68,68 +61,58 @@ def load(source: StrPath, *, image_size: int | None = None, network: nn.Module |
                 f"the {CONFIG} in {folder} is damaged, or it and {WEIGHTS} come from different models: "
                 f"they differ in {', '.join(changed)}"
             )
-        model = _build(config, network)
+        head = _saved_head(config["head"], head)
+        backbone = in_fast_layout(_build_backbone(config, network, adapter))
+        model = HyperMix(backbone, make_head(head, backbone.widths), config["score"])
+        model.history = config["history"]
         load_state(model, tensors, folder / WEIGHTS)
         return model.resize(image_size).eval()
 
 
-def _build(config: dict[str, Any], network: nn.Module | None) -> HyperMix:
-    description, pre = config["network"], config["preprocessing"]
-    backbone = Backbone(
-        build_network(description, pre["image_size"]) if network is None else network,
-        pre["image_size"],
-        mean=pre["mean"],
-        std=pre["std"],
-        stages=config["stages"],
-        mirror=config["mirror"],
-        timm_name=description["name"] if description["kind"] == "timm" else None,
-    )
-    model = HyperMix(backbone, config["head"], config["score"])
-    model.history = config["history"]
-    return model
+def _source_module(prefix: str) -> Any:
+    return import_module(f"{__package__}.{SOURCES[prefix]}")
 
 
-def load_state(module: nn.Module, tensors: Mapping[str, Tensor], path: StrPath) -> None:
-    """Load all of a module's tensors, or none of them."""
-    check_fit(module.state_dict(), tensors, path)
-    module.load_state_dict(tensors)
+def _saved_head(name: str, given: HeadSource | None) -> HeadSource:
+    if given is None and name not in HEADS:
+        raise InputError(
+            f"this model's head is your own {name}, and a saved folder holds no code: "
+            f"open it in Python with load(folder, head={name})"
+        )
+    if given is not None and name in HEADS and head_name(given) != head_name(name):
+        raise InputError(f"this model has the built-in {name} head: open it without head=")
+    return name if given is None else given
 
 
-def check_fit(own: Mapping[str, Tensor], tensors: Mapping[str, Tensor], path: StrPath) -> None:
-    problems = {
-        "lacks": own.keys() - tensors.keys(),
-        "has an unexpected": tensors.keys() - own.keys(),
-        "has another shape for": {
-            key for key in own.keys() & tensors.keys() if own[key].shape != tensors[key].shape
-        },
-        "has NaN or infinity in": {key for key, tensor in tensors.items() if not tensor.isfinite().all()},
-    }
-    for problem, keys in problems.items():
-        if keys:
-            more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
-            raise InputError(f"{path} does not fit the network: it {problem} {min(keys)}{more}")
-
-
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], config: dict[str, Any]) -> None:
-    # Fresh copies, because safetensors refuses channels-last and shared memory.
-    copies = {
-        key: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for key, t in tensors.items()
-    }
-    path.touch()
-    mode = path.stat().st_mode
+def _build_backbone(config: dict[str, Any], network: nn.Module | None, adapter: Adapter | None) -> Backbone:
+    description, pre, old = config["network"], config["preprocessing"], config["format"] == 1
+    if adapter is None:
+        # Format 1 took the stages of a ResNet12 subclass from its blocks, whatever its `forward` did.
+        adapter = _saved_adapter(description, network, ignore_forward=old and config["stages"] > 1)
+    network = adapter.build(description, pre["image_size"]) if network is None else copy.deepcopy(network)
+    if isinstance(network, nn.Module):
+        network.cpu().eval()
+    resize = Resize(pre["image_size"], pre["resize"])
+    options = {"mean": pre["mean"], "std": pre["std"], "mirror": config["mirror"], "adapter": adapter}
     try:
-        save_file(copies, path, {"config": json.dumps(config)})
-    except SafetensorError as error:
-        raise OSError(f"could not write {path.name}: {error}") from error
-    path.chmod(mode)  # safetensors makes its files private, whatever the umask.
+        return Backbone(network, resize, stages=config["stages"], **options)
+    except TooManyStages as error:
+        if not old:
+            raise
+        # Format 1 recorded the number that was asked for, and used as many as there were.
+        return Backbone(network, resize, stages=error.available, **options)
 
 
-def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    try:
-        with safe_open(path, "pt") as file:
-            config = json.loads((file.metadata() or {}).get("config", "null"))
-            check_header(config, path, kind)
-            return {key: file.get_tensor(key) for key in file.keys()}, config  # noqa: SIM118
-    except (SafetensorError, FileNotFoundError, json.JSONDecodeError) as error:
-        raise InputError(f"{path} is missing, truncated or damaged: {error}") from error
+def _saved_adapter(description: dict[str, Any], network: nn.Module | None, ignore_forward: bool) -> Adapter:
+    kind = description["kind"]
+    if name := description.get("adapter"):
+        raise InputError(
+            f"this model's backbone has your own {name}, and a saved folder holds no code: "
+            f"open it in Python with load(folder, adapter={name}(), network=...)"
+        )
+    if kind in SOURCES:
+        adapter: Adapter = _source_module(kind).ADAPTER(description)
+        return adapter
+    if network is not None:
+        return adapter_for(network, ignore_forward)
+    return ResNet12Adapter() if kind == "resnet12" else Adapter()

@@ -1,47 +1,92 @@
-"""What `--backbone` can name."""
+"""Every kind of torch model that a call can be given, opened as a copy that the library may change."""
 
 import copy
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.files import StrPath
-from hypermix_fast.models.backbone import Backbone
-from hypermix_fast.models.config import TIMM, read_config
+from hypermix_fast.data.images.reading import is_path
+from hypermix_fast.models.backbone import USUAL_SIZE, Backbone, in_fast_layout, resnet12_backbone
+from hypermix_fast.models.config import is_source_name, read_config
 from hypermix_fast.models.foreign import read_resnet12
+from hypermix_fast.models.heads import UNTRAINED_HEADS, Head, HeadSource, make_head
 from hypermix_fast.models.hypermix import HyperMix
-from hypermix_fast.models.networks import resnet12_backbone
 from hypermix_fast.models.resnet12 import ResNet12
 from hypermix_fast.models.saving import load
 
 BackboneSource = StrPath | nn.Module
 
+_RESNET12_SIZE = 84
 
-def open_backbone(source: BackboneSource, image_size: int | None = None, data_size: int = 84) -> Backbone:
-    """Open "resnet12" (random weights), "timm:NAME", a saved folder, a foreign checkpoint, or a module.
 
-    A module is copied, so training leaves the caller's as it was. `data_size` is the side of the data's
-    images, for backbones that have no size of their own.
+def open_model(
+    source: BackboneSource,
+    image_size: int | None = None,
+    head: HeadSource | None = None,
+    data_size: int | None = None,
+) -> HyperMix:
+    """Open a model in eval mode. It shares nothing with `source`, and a module stays on its device.
+
+    Args:
+        source: A saved folder, a name such as "timm:NAME", an RFS, SKD or FEAT file, a `HyperMix`, a
+            `Backbone` or any other module. Those that have no head get cosine prototypes.
+        image_size: The side of the images, if not the model's own.
+        head: A head to use in place of the model's: the name of one that needs no training, or a `Head`.
+        data_size: The side of the data's images, for a module that has no size of its own.
     """
+    with torch.random.fork_rng(devices=[]):
+        model = _open(source, image_size, data_size)
+        if isinstance(head, str) and head not in UNTRAINED_HEADS:
+            raise InputError(f"head must be one of {', '.join(UNTRAINED_HEADS)} or a Head, not {head!r}")
+        if head is not None:
+            # The new model keeps the record of the training data. Thresholds belonged to the old head.
+            model = HyperMix(model.backbone, make_head(head, model.backbone.widths).to(model.backbone.mean))
+    return model.eval()
+
+
+def _open(source: Any, image_size: int | None, data_size: int | None) -> HyperMix:
     if isinstance(source, HyperMix):
-        source = source.backbone
-    if isinstance(source, Backbone):
-        return copy.deepcopy(source).with_options(image_size=image_size or source.image_size)
-    if source == "resnet12":
-        source = ResNet12()
-    if isinstance(source, ResNet12):
-        return resnet12_backbone(copy.deepcopy(source), image_size or min(data_size, 84))
-    if isinstance(source, nn.Module):
-        return Backbone(copy.deepcopy(source), image_size or min(data_size, 224))
-    if str(source).startswith(TIMM) or Path(source).is_dir():
-        return load(source, image_size=image_size).backbone
+        model = copy.deepcopy(source).resize(image_size)
+        in_fast_layout(model.backbone)
+        return model
+    if isinstance(source, nn.Module) and not isinstance(source, Head):
+        return HyperMix(_wrap(copy.deepcopy(source).eval(), image_size, data_size), "cosine")
+    if not is_path(source):
+        raise InputError(
+            f"a {type(source).__name__} is not a model: give a model folder, timm:NAME, hf:NAME or a network"
+        )
+    if is_source_name(source) or Path(source).is_dir():
+        return load(source, image_size=image_size)
     if Path(source).is_file():
-        return read_resnet12(Path(source), image_size, data_size)
-    raise InputError(
-        f"no such backbone: {source}. Give resnet12, timm:NAME, a model folder or a checkpoint file"
-    )
+        return HyperMix(in_fast_layout(read_resnet12(Path(source), image_size)), "cosine")
+    raise InputError(f"no such model: {source}. Give a model folder, timm:NAME, hf:NAME or a checkpoint file")
+
+
+def _wrap(module: nn.Module, image_size: int | None, data_size: int | None) -> Backbone:
+    if isinstance(module, Backbone):
+        return in_fast_layout(module.with_options(image_size=image_size))
+    if image_size is None:
+        if data_size is None:
+            raise InputError(f"give the image_size that your {type(module).__name__} takes")
+        image_size = min(data_size, _RESNET12_SIZE if isinstance(module, ResNet12) else USUAL_SIZE)
+    if isinstance(module, ResNet12):
+        return resnet12_backbone(module, image_size)
+    return Backbone(module, image_size)
+
+
+def open_backbone(
+    source: BackboneSource, image_size: int | None = None, data_size: int = _RESNET12_SIZE
+) -> Backbone:
+    """The backbone of anything that `open_model` takes, or of "resnet12": the paper's, with random weights."""
+    if isinstance(source, HyperMix):
+        source = source.backbone  # Its head may not fit at another image size.
+    elif isinstance(source, str) and source == "resnet12":
+        source = ResNet12()
+    return open_model(source, image_size, data_size=data_size).backbone
 
 
 def trained_classes(source: BackboneSource | None) -> list[str]:
@@ -50,8 +95,8 @@ def trained_classes(source: BackboneSource | None) -> list[str]:
 
 
 def history_of(source: BackboneSource | None) -> dict[str, Any]:
-    """How a backbone was trained, if that was here."""
-    if isinstance(source, HyperMix):
+    """How a backbone was trained, if this library trained it."""
+    if isinstance(source, HyperMix | Backbone):
         return source.history
     if source is None or isinstance(source, nn.Module) or source == "resnet12" or not Path(source).is_dir():
         return {}

@@ -10,7 +10,7 @@ from torch import Tensor
 from hypermix_fast.common.errors import HyperMixError
 from hypermix_fast.common.outputs import CHECKPOINT
 from hypermix_fast.common.progress import note, track
-from hypermix_fast.models.saving import load_state
+from hypermix_fast.models.tensors import load_state
 from hypermix_fast.training.objective import Objective
 from hypermix_fast.training.processes import deferred_signals, seeded
 from hypermix_fast.training.run import Run

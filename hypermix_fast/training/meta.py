@@ -48,7 +48,7 @@ class BaseData:
 
     @cached_property
     def pixels(self) -> np.ndarray:
-        return self.train.load_all(self.backbone.image_size, self.progress)
+        return self.train.load_all(self.backbone.resize, self.progress)
 
     @cached_property
     def train_features(self) -> Floats:
@@ -83,7 +83,9 @@ class MetaObjective(Objective):
         self._model = (model,)  # Not a submodule: a frozen backbone stays out of checkpoints.
         self.data, self.batch_size = data, settings.episodes_per_step
         self.steps = settings.steps if any(True for _ in self.parameters()) else 0
-        self.capturable = settings.mix_space == "feature" or model.backbone.has_stages
+        self.capturable = self.head.capturable and (
+            settings.mix_space == "feature" or model.backbone.adapter.capturable
+        )
 
         ways, unknown = settings.n_way, self.head.has_unknown_logit
         self.n_support, self.n_queries = ways * settings.n_shot, ways * settings.n_query

@@ -13,7 +13,7 @@ from hypermix_fast.common.errors import check_choice, check_range
 from hypermix_fast.data import ImageSet
 from hypermix_fast.models.devices import use_bf16
 from hypermix_fast.models.hypermix import HyperMix
-from hypermix_fast.models.resnet12 import Pooling, ResNet12
+from hypermix_fast.models.resnet12 import Pooling
 from hypermix_fast.ops.augment_images import draw_augmentation
 from hypermix_fast.training.muon import Muon
 from hypermix_fast.training.objective import Batch, ImageFeed, Objective, crop_padding
@@ -117,8 +117,8 @@ class RotationObjective(Objective):
         self.batch_size, self.validations = min(settings.batch_size, len(train)), settings.validations
         self.steps_per_epoch = len(train) // self.batch_size
         self.steps = max(1, round(settings.epochs * self.steps_per_epoch))
-        self.capturable, self.bf16 = backbone.has_stages, use_bf16(settings.precision, device)
-        self.halves = isinstance(self.network, ResNet12) and backbone.image_size >= _SMALLEST_HALVED
+        self.capturable, self.bf16 = backbone.adapter.capturable, use_bf16(settings.precision, device)
+        self.halves = backbone.adapter.any_size and backbone.image_size >= _SMALLEST_HALVED
         self.padding = round(settings.shift * crop_padding(backbone.image_size))
         self.validation = Validation(val, 5, 5)
 
@@ -131,7 +131,7 @@ class RotationObjective(Objective):
     @cached_property
     def feed(self) -> ImageFeed:
         backbone, settings = self._model[0].backbone.with_options(mirror=False), self.settings
-        pixels = self.images.load_all(backbone.image_size, self.progress)
+        pixels = self.images.load_all(backbone.resize, self.progress)
         total = self.steps * self.batch_size * (4 if settings.all_turns else 1)
         return ImageFeed(pixels, backbone, bf16=self.bf16, reflect=settings.reflect, total_images=total)
 
@@ -176,7 +176,7 @@ class RotationObjective(Objective):
         if self.settings.optimizer == "sgd":
             return [SGD(self.parameters(), rate, momentum=0.9, weight_decay=5e-4, nesterov=True, fused=True)]
         # Muon fixes the scale of its weights, which is safe only in a network that we know.
-        ours = isinstance(self.network, ResNet12)
+        ours = self._model[0].backbone.adapter.scale_free
         filters = [p for p in self.parameters() if ours and p.ndim == 4]
         rest = [p for p in self.parameters() if not (ours and p.ndim == 4)]
         adamw = AdamW(rest, _ADAMW_RATE if ours else _ADAMW_RATE / 5, fused=True, capturable=rest[0].is_cuda)

@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
 from hypermix_fast.common.errors import InputError, check_range
@@ -16,8 +15,8 @@ from hypermix_fast.common.outputs import CHECKPOINT, CONFIG, METRICS, WEIGHTS, O
 from hypermix_fast.data import ImageSet
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.config import header, read_config
-from hypermix_fast.models.hypermix import HyperMix
-from hypermix_fast.models.saving import load_state, read_tensors, write_model, write_tensors
+from hypermix_fast.models.hypermix import HyperMix, write_model
+from hypermix_fast.models.tensors import load_state, raw_bytes, read_tensors, write_tensors
 from hypermix_fast.training.processes import World
 
 _AFRESH = "To start afresh, pass --overwrite"
@@ -163,7 +162,7 @@ def describe_inputs(backbone: Backbone, train: ImageSet, val: ImageSet) -> dict[
     """The part of a run's identity that is not a setting."""
     digest = hashlib.sha256()
     for tensor in backbone.state_dict().values():
-        digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
+        digest.update(raw_bytes(tensor))
     return {
         **backbone.preprocessing(),
         "mirror": backbone.mirror,

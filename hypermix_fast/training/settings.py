@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
 from hypermix_fast.common.errors import InputError, check_choice, check_range
+from hypermix_fast.models.backbone import is_cifar_sized
 from hypermix_fast.models.heads import HEADS
 from hypermix_fast.ops import Score
 from hypermix_fast.ops.backend import BACKENDS, Backend
@@ -81,7 +82,7 @@ def train_settings(preset: str, image_size: int, changes: dict[str, Any]) -> Tra
     check_choice("the preset", preset, ("default", "paper"))
     base = TrainSettings()
     if preset == "paper":
-        cifar = image_size <= 48
+        cifar = is_cifar_sized(image_size)
         base = TrainSettings(
             head="mlp",
             n_query=2,

@@ -11,7 +11,6 @@ from hypermix_fast.data import DataSource, open_training
 from hypermix_fast.models.devices import DeviceName
 from hypermix_fast.models.heads import ResidualHead
 from hypermix_fast.models.hypermix import HyperMix
-from hypermix_fast.models.networks import transfer_stages
 from hypermix_fast.models.sources import BackboneSource, open_backbone, trained_classes
 from hypermix_fast.training.loop import fit
 from hypermix_fast.training.meta import BaseData, MetaObjective
@@ -52,7 +51,9 @@ def train(
         assert val is not None
         opened = open_backbone(backbone, image_size, base.native_size)
         chosen = train_settings(preset, opened.image_size, settings)
-        stages = chosen.stages or (transfer_stages(opened) if chosen.head == "residual" else 1)
+        stages = chosen.stages or (
+            opened.adapter.transfer_stages(opened.network) if chosen.head == "residual" else 1
+        )
         mirror = opened.mirror if chosen.mirror is None else chosen.mirror
         opened = opened.with_options(stages=stages, mirror=mirror).to(world.device)
 

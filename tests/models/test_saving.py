@@ -6,7 +6,7 @@ import torch
 
 import hypermix_fast as hm
 from hypermix_fast.models.heads import HEADS
-from hypermix_fast.models.networks import timm_backbone, transfer_stages
+from hypermix_fast.models.timm_models import open_named
 from tests import tiny
 
 
@@ -29,8 +29,8 @@ def test_a_saved_model_gives_the_same_answers(tmp_path, head):
 @pytest.mark.parametrize(("name", "stages"), [("test_resnet", 3), ("test_convnext", 3), ("test_vit", 1)])
 def test_timm_backbones_keep_their_own_output_and_reload(tmp_path, name, stages):
     pytest.importorskip("timm")
-    backbone = timm_backbone(name, 64, pretrained=False).eval()
-    backbone = backbone.with_options(stages=transfer_stages(backbone))
+    backbone = open_named(f"timm:{name}", 64, pretrained=False).eval()
+    backbone = backbone.with_options(stages=backbone.adapter.transfer_stages(backbone.network))
     x = torch.randn(2, 3, 64, 64)
     assert len(backbone.widths) == stages
     torch.testing.assert_close(backbone.features(x)[:, -backbone.widths[-1] :], backbone.network(x))
@@ -63,7 +63,7 @@ def edit_config(folder, **changes):
         (lambda f: (f / "model.safetensors").unlink(), "missing"),
         (lambda f: (f / "config.json").unlink(), "no config.json"),
         (lambda f: (f / "config.json").write_text('{"model_type": "bert"}'), "not written by hypermix-fast"),
-        (lambda f: edit_config(f, format=2), "format 2.*upgrade"),
+        (lambda f: edit_config(f, format=3), "format 3.*upgrade"),
         (lambda f: edit_config(f, head="mlp"), "differ in head"),
         (lambda f: edit_config(f, mirror=True), "differ in mirror"),
         (lambda f: edit_config(f, preprocessing={}), "damaged"),
