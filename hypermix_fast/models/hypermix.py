@@ -51,7 +51,6 @@ class HyperMix(nn.Module):
     def history(self, history: dict[str, Any]) -> None:
         self._history = history
         # A backbone that is taken out of this model must still know its training data.
-        self.backbone = self.backbone.with_options()
         self.backbone.history = learned_from(history)
 
     def resize(self, image_size: int | None) -> Self:

@@ -81,7 +81,7 @@ def _wrap(module: nn.Module, image_size: int | None, data_size: int | None) -> B
 def open_backbone(
     source: BackboneSource, image_size: int | None = None, data_size: int = _RESNET12_SIZE
 ) -> Backbone:
-    """The backbone of anything that `open_model` takes, or of "resnet12": the paper's, with random weights."""
+    """The backbone of anything that `open_model` takes, or a new "resnet12" with random weights."""
     if isinstance(source, HyperMix):
         source = source.backbone  # Its head may not fit at another image size.
     elif isinstance(source, str) and source == "resnet12":
