@@ -3,6 +3,7 @@ import torch
 from scipy import stats
 
 import hypermix_fast as hm
+from hypermix_fast.ops.mixing import plan_param_mix
 
 
 def test_param_mix_appends_mixes_of_two_different_samples():
@@ -43,3 +44,70 @@ def test_bad_arguments_are_named():
         hm.ooe_mix(x, y, torch.randn(2, 5, 4))
     with pytest.raises(hm.InputError, match="labels must have shape"):
         hm.param_mix(x, y[:, :4])
+
+
+def padded_episodes(count=3000):
+    """One-hot samples, of which rows 1 and 4 and class 2 are padding."""
+    labels = torch.eye(4)[[0, 0, 1, 3, 0, 3]]
+    labels[[1, 4]] = 0
+    return torch.eye(6).repeat(count, 1, 1), labels.repeat(count, 1, 1)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("name", ["param_mix", "ooe_mix"])
+def test_what_padding_holds_changes_nothing(name, backend, device):
+    results = []
+    for filler in 0.0, 7.0, torch.nan:
+        x, labels = (part.to(device) for part in padded_episodes(2))
+        labels[1] = 0  # an episode that is all padding
+        x[~labels.any(2)] = filler
+        inputs = x.requires_grad_(), labels, *[torch.ones_like(x)] * (name == "ooe_mix")
+        mixed, y = getattr(hm, name)(*inputs, generator=torch.Generator().manual_seed(0), backend=backend)
+        results.append((mixed, y, *torch.autograd.grad(mixed.square().sum(), x)))
+        real = labels.any(2).repeat(1, 2)
+        torch.testing.assert_close(y.sum(2), real.float())
+        assert not mixed[~real].any() and not y[..., 2].any()
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
+def test_partners_are_uniform_over_the_other_real_samples():
+    x, labels = padded_episodes()
+    mixed, y = hm.param_mix(x, labels, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(y, mixed @ labels)
+    uses, real = (mixed[:, 6:] > 0).sum(0), [0, 2, 3, 5]
+    assert not uses[:, [1, 4]].any()
+    for row in real:
+        assert stats.chisquare(uses[row, [other for other in real if other != row]]).pvalue > 1e-3
+
+
+def test_a_lone_real_sample_is_mixed_with_itself():
+    x, labels = torch.tensor([[[9.0], [2.0], [9.0]]]), torch.tensor([[[0.0], [1.0], [0.0]]])
+    torch.testing.assert_close(hm.param_mix(x, labels)[0].flatten(), torch.tensor([0.0, 2, 0, 0, 2, 0]))
+
+
+def test_an_outlier_is_spread_over_the_classes_that_the_episode_has():
+    query, label = torch.zeros(1, 1, 1), torch.tensor([[[1.0, 0, 0, 0]]])
+    x, y = hm.ooe_mix(query, label, query + 1, support_labels=torch.eye(4)[None, :3])
+    share = x[0, 1]
+    torch.testing.assert_close(y[0, 1], (1 - share) * label[0, 0] + share * torch.tensor([1, 1, 1, 0]) / 3)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 7, 25])
+def test_draws_without_padding_are_one_randint_and_one_beta(rows, device):
+    """Checkpoints store the generator's state, so a resumed run depends on this."""
+    ours, planned, plain = (torch.Generator(device).manual_seed(5) for _ in range(3))
+    eye = torch.eye(rows, device=device).expand(3, -1, -1)
+    offsets = torch.randint(1, max(rows, 2), (3, rows), generator=plain, device=device)
+    partners = (torch.arange(rows, device=device) + offsets) % rows
+    lam = torch._sample_dirichlet(eye.new_tensor([2, 5]).repeat(3, rows, 1), plain)[..., :1]
+    mixed, _ = hm.param_mix(eye, eye, generator=ours)
+    torch.testing.assert_close(mixed[:, rows:], lam * eye + (1 - lam) * eye[0, partners])
+    plan = plan_param_mix(3, rows, (2, 5), planned, device)
+    assert plan.second[:, rows:].equal(partners) and plan.lam[:, rows:].equal(lam[..., 0])
+    assert ours.get_state().equal(plain.get_state()) and planned.get_state().equal(plain.get_state())
+
+
+def test_padding_is_found_without_reading_a_value_on_the_host():
+    x, labels = (part.to("meta") for part in padded_episodes(2))
+    assert hm.param_mix(x, labels, generator=torch.Generator())[0].shape == (2, 12, 6)
+    assert hm.ooe_mix(x, labels, x, generator=torch.Generator())[0].shape == (2, 12, 6)

@@ -3,6 +3,7 @@
 from hypermix_fast.ops.aggregate_codes import aggregate_codes
 from hypermix_fast.ops.augment_images import augment_images, draw_augmentation
 from hypermix_fast.ops.backend import Backend
+from hypermix_fast.ops.episode_loss import episode_loss
 from hypermix_fast.ops.episode_mixup import episode_mixup
 from hypermix_fast.ops.logits import (
     LogitScore,
@@ -23,6 +24,7 @@ __all__ = [
     "augment_images",
     "class_logits",
     "draw_augmentation",
+    "episode_loss",
     "episode_mixup",
     "normalize_weights",
     "score_episodes",

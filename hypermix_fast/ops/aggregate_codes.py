@@ -5,15 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from hypermix_fast.ops.backend import Backend, use_triton
 from hypermix_fast.ops.checks import signature
-from hypermix_fast.ops.fused import gradient_buffers, launcher, needs_grad
+from hypermix_fast.ops.derivatives import Gradients, differentiable, gradient_buffers
+from hypermix_fast.ops.fused import launcher
 from hypermix_fast.ops.precision import cast, in_full_precision
+from hypermix_fast.ops.rows import clear_padding
 
 _check = signature(codes="E S C", labels="E S N")
-_forward = launcher(
+_launch = launcher(
     "aggregate_codes.forward", "Tensor codes, Tensor labels, Tensor(a!) out, Tensor(b!)? totals"
 )
 _grad_codes = launcher(
@@ -25,43 +26,47 @@ _grad_labels = launcher(
 
 
 def aggregate_codes(codes: Tensor, labels: Tensor, *, backend: Backend = "auto") -> Tensor:
-    """Average each class's codes, weighted by soft labels (Eq. 7).
+    """Average each class's codes, weighted by soft labels (Eq. 7 of the paper).
 
-    codes [E, S, C], labels [E, S, N] -> [E, N, C] in the dtype of `codes`. Labels are not negative.
     A class with no weight gets zeros, and passes no gradient.
+
+    Args:
+        codes: [E, S, C], a vector for each of the S support samples of E episodes.
+        labels: [E, S, N], each sample's weight in each of N classes; not negative. A row of zeros is
+            padding, and its code is ignored even if it holds NaN.
+        backend: "triton" for the kernel, "torch" for the formula, or "auto" for the faster of the two.
+
+    Returns:
+        [E, N, C], in the dtype of `codes`.
     """
     _check(codes, labels)
-    if not use_triton(backend, codes, labels):
-        return cast(in_full_precision(_formula, codes, labels), codes.dtype)
-    return _Fused.apply(codes, labels) if needs_grad(codes, labels) else _fused(codes, labels, None)
+    return (_fused if use_triton(backend, codes, labels) else _formula)(codes, labels)
 
 
 def _formula(codes: Tensor, labels: Tensor) -> Tensor:
+    return cast(in_full_precision(_weighted_means, codes, labels), codes.dtype)
+
+
+def _weighted_means(codes: Tensor, labels: Tensor) -> Tensor:
     totals = torch.threshold(labels.sum(1, keepdim=True), 0.0, math.inf)
-    return torch.bmm((labels / totals).mT, codes)
+    return torch.bmm((labels / totals).mT, clear_padding(codes, labels))
 
 
-def _fused(codes: Tensor, labels: Tensor, totals: Tensor | None) -> Tensor:
-    out = codes.new_empty(codes.shape[0], labels.shape[2], codes.shape[2])
-    _forward(codes, labels, out, totals)
-    return out
+def _forward(ctx: Any, codes: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
+    episodes, _, ways = labels.shape
+    out = codes.new_empty(episodes, ways, codes.shape[2])
+    saved = [] if ctx is None else [labels.new_empty(episodes, ways, dtype=torch.float32)]
+    _launch(codes, labels, out, saved[0] if saved else None)
+    return out, saved
 
 
-class _Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, codes: Tensor, labels: Tensor) -> Tensor:
-        totals = labels.new_empty(labels.shape[0], labels.shape[2], dtype=torch.float32)
-        out = _fused(codes, labels, totals)
-        ctx.save_for_backward(codes, labels, totals)
-        return out
+def _backward(ctx: Any, grad: Tensor, codes: Tensor, labels: Tensor, totals: Tensor) -> Gradients:
+    grad_codes, grad_labels = gradient_buffers(ctx, codes, labels)
+    if grad_codes is not None:
+        _grad_codes(grad, labels, totals, grad_codes)
+    if grad_labels is not None:
+        _grad_labels(grad, codes, labels, totals, grad_labels)
+    return grad_codes, grad_labels
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        codes, labels, totals = ctx.saved_tensors
-        grad_codes, grad_labels = gradient_buffers(ctx, codes, labels)
-        if grad_codes is not None:
-            _grad_codes(grad, labels, totals, grad_codes)
-        if grad_labels is not None:
-            _grad_labels(grad, codes, labels, totals, grad_labels)
-        return grad_codes, grad_labels
+
+_fused = differentiable(_formula, _forward, _backward, tensors=2)

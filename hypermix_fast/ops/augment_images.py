@@ -6,6 +6,7 @@ from torch import Generator, Tensor
 from hypermix_fast.common.errors import InputError, check_choice
 from hypermix_fast.ops.backend import Backend, use_triton
 from hypermix_fast.ops.checks import FLOATS, check_indices, has_values, signature
+from hypermix_fast.ops.derivatives import without_derivatives
 from hypermix_fast.ops.fused import launcher
 from hypermix_fast.ops.precision import widen
 
@@ -17,12 +18,22 @@ _forward = launcher(
     "Tensor images, Tensor index, Tensor params, Tensor mean, Tensor std, Tensor? lam, bool reflect, "
     "Tensor(a!) out",
 )
-_PARAMS = "offset down", "offset right", "flip", "turns", "brightness", "contrast", "saturation"
+_PARAMS = "offset down", "offset right", "flip", "number of rotations", "brightness", "contrast", "saturation"
 _LUMA = 0.2989, 0.587, 0.114
 
 
 def draw_augmentation(count: int, padding: int, jitter: float, generator: Generator | None = None) -> Tensor:
-    """Random `params` [count, 7] for `augment_images`: a padded crop, a flip and jitter, with no turn."""
+    """Draw `params` for `augment_images`: a random padded crop, flip and colour jitter, with no rotation.
+
+    Args:
+        count: The number of images.
+        padding: The largest offset of the crop, in pixels, in each direction.
+        jitter: Brightness, contrast and saturation are each scaled by 1 - jitter to 1 + jitter.
+        generator: The source of random numbers; torch's global one by default.
+
+    Rerotations:
+        [count, 7], in float32.
+    """
     params = torch.rand(count, 7, generator=generator)
     params[:, :2] = (params[:, :2] * (2 * padding + 1)).floor() - padding
     params[:, 2] = params[:, 2] < 0.5
@@ -43,12 +54,25 @@ def augment_images(
     dtype: torch.dtype = torch.float32,
     backend: Backend = "auto",
 ) -> Tensor:
-    """Gather, crop, flip, jitter, turn, mix and normalise. The result has no gradient.
+    """Gather, crop, flip, jitter, rotate, mix and normalise images. The result has no gradient.
 
-    images [n, H, H, 3], index [B], params [B, 7], mean and std [3] in 0..255 -> [B, 3, H, H], channels last.
-    A row of `params` is the crop's offset down and right, a flip (0 or 1), anticlockwise quarter turns,
-    and factors for brightness, contrast and saturation. Padding is black, or mirrored with `reflect`.
-    With `lam` [B], index [B, 2] and params [B, 2, 7] describe pairs, and the first of a pair has weight lam.
+    Args:
+        images: [n, H, H, 3] in uint8, the stored images.
+        index: [B], which image each output is made from; [B, 2] with `lam`.
+        params: [B, 7], or [B, 2, 7] with `lam`. A row is the crop's offset down and right, a horizontal
+            flip (0 or 1), the number of anticlockwise 90-degree rotations, and factors for brightness,
+            contrast and saturation. `draw_augmentation` makes random ones.
+        mean: [3], subtracted from each channel, on the scale 0..255.
+        std: [3], which then divides each channel.
+        lam: [B], to mix pairs of augmented images; the first of a pair has this weight. It is for mixup in
+            your own loop. `train` also needs the unmixed images, so it augments each one once and mixes
+            them with `episode_mixup`.
+        reflect: Whether the crop's padding mirrors the image. Otherwise it is black.
+        dtype: The result's dtype.
+        backend: "triton" for the kernel, "torch" for the formula, or "auto" for the faster of the two.
+
+    Rerotations:
+        [B, 3, H, H], in channels-last memory format.
     """
     if lam is None:
         _check(images, index, params, mean, std)
@@ -56,6 +80,23 @@ def augment_images(
     else:
         _check_pairs(images, index, params, mean, std, lam)
     check_choice("dtype", dtype, FLOATS)
+    inputs = images, index, params, mean, std, lam
+    return without_derivatives("augment_images", _augment, *inputs, reflect, dtype, backend).permute(
+        0, 3, 1, 2
+    )
+
+
+def _augment(
+    images: Tensor,
+    index: Tensor,
+    params: Tensor,
+    mean: Tensor,
+    std: Tensor,
+    lam: Tensor | None,
+    reflect: bool,
+    dtype: torch.dtype,
+    backend: Backend,
+) -> Tensor:
     check_indices("index", index, images.shape[0])
     if has_values(params):
         _check_values(params, std, images.shape[1])
@@ -65,7 +106,7 @@ def augment_images(
             _forward(images, index, params, mean, std, lam, reflect, out)
         else:
             _formula(images, index, widen(params), mean, std, lam, reflect, out)
-    return out.permute(0, 3, 1, 2)
+    return out
 
 
 def _check_values(params: Tensor, std: Tensor, size: int) -> None:
@@ -114,10 +155,10 @@ def _sources(params: Tensor, size: int) -> tuple[Tensor, Tensor]:
 
     An output row follows one axis of the source and a column the other, so each is worked out alone.
     """
-    down, right, flip, turns = params[:, :4].long().T[..., None]
-    steps, sideways = torch.arange(size, device=params.device), turns % 2 == 1
-    y = torch.where(turns >= 2, size - 1 - steps, steps) + down
-    x = torch.where((turns >= 2) ^ (flip == 1) ^ sideways, size - 1 - steps, steps) + right
+    down, right, flip, rotations = params[:, :4].long().T[..., None]
+    steps, sideways = torch.arange(size, device=params.device), rotations % 2 == 1
+    y = torch.where(rotations >= 2, size - 1 - steps, steps) + down
+    x = torch.where((rotations >= 2) ^ (flip == 1) ^ sideways, size - 1 - steps, steps) + right
     rows, columns = (size - 1 - (size - 1 - place.abs()).abs() for place in (y, x))
 
     def crossed(of_y: Tensor, of_x: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hypermix_fast.common.errors import InputError
+from hypermix_fast.ops.derivatives import transformed
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INDICES = (torch.int64, torch.int32)
@@ -40,8 +41,8 @@ def signature(**specs: str) -> Callable[..., None]:
 
 
 def has_values(tensor: Tensor) -> bool:
-    """Whether a tensor's values can be read for free: not on a GPU, and not in compiled code."""
-    return tensor.is_cpu and not torch.compiler.is_compiling()
+    """Whether a tensor's values can be read for free: not on a GPU, in compiled code or under `vmap`."""
+    return tensor.is_cpu and not (torch.compiler.is_compiling() or transformed())
 
 
 def check_indices(name: str, indices: Tensor, size: int) -> None:

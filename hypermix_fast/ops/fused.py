@@ -1,16 +1,11 @@
-"""What the ops' kernel paths share. Buffers are allocated here, and launchers only write into them."""
+"""What the ops' kernel paths share. The ops allocate their results, and launchers only write into them."""
 
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
-from typing import Any
 
 import torch
 from torch import Tensor
-
-
-def needs_grad(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def launcher(name: str, arguments: str) -> Callable[..., None]:
@@ -31,16 +26,11 @@ def launcher(name: str, arguments: str) -> Callable[..., None]:
     )
 
     def call(*args: object) -> None:
-        (opaque if torch.compiler.is_compiling() else direct)(*args)
+        (opaque if torch.compiler.is_compiling() else resolve())(*args)
 
     return call
 
 
 def score_buffers(like: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor]:
-    """Room for (score, prediction)."""
+    """Buffers for (score, prediction)."""
     return like.new_empty(shape, dtype=torch.float32), like.new_empty(shape, dtype=torch.int64)
-
-
-def gradient_buffers(ctx: Any, *inputs: Tensor) -> list[Tensor | None]:
-    """Contiguous room for the gradients of an autograd function's first inputs; None where not wanted."""
-    return [x.new_empty(x.shape) if ctx.needs_input_grad[place] else None for place, x in enumerate(inputs)]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hypermix_fast.common.errors import check_choice
 from hypermix_fast.ops.checks import has_values
+from hypermix_fast.ops.derivatives import transformed
 from hypermix_fast.ops.precision import cast, in_full_precision, widen
 
 Score = Literal["msp", "log_odds", "top_logit"]
@@ -21,22 +22,47 @@ _FEW_WAYS = 24
 
 
 def normalize_weights(weights: Tensor) -> Tensor:
-    """Scale each class's D weights to unit L2 norm and keep its bias: [..., D+1] -> [..., D+1]."""
+    """Scale each class's D weights to unit L2 norm, and keep its bias.
+
+    Args:
+        weights: [..., D+1], with the bias last. A norm below 1e-12 counts as 1e-12.
+
+    Returns:
+        A tensor of the same shape and dtype.
+    """
     directions, bias = widen(weights).split_with_sizes([weights.shape[-1] - 1, 1], -1)
-    norm = torch.linalg.vector_norm(directions, dim=-1, keepdim=True).clamp_min(MIN_NORM)
+    if directions.requires_grad or transformed():  # vector_norm's second derivative is NaN for a zero row
+        norm = (directions * directions).sum(-1, keepdim=True).clamp_min(MIN_NORM**2).sqrt()
+    else:
+        norm = torch.linalg.vector_norm(directions, dim=-1, keepdim=True).clamp_min(MIN_NORM)
     return cast(torch.cat([directions / norm, bias], -1), weights.dtype)
 
 
 def class_logits(features: Tensor, weights: Tensor) -> Tensor:
-    """features [E, Q, D], weights [E, N, D+1] with the bias last -> logits [E, Q, N], float32 or wider."""
+    """Apply each episode's linear classifier to its queries.
+
+    Args:
+        features: [E, Q, D], the features of Q queries in each of E episodes.
+        weights: [E, N, D+1], the D weights and then the bias of each of N classes.
+
+    Returns:
+        Logits [E, Q, N], in float32 or wider.
+    """
     return in_full_precision(_affine, features, weights)
 
 
 def score_logits(logits: Tensor, score: LogitScore = "msp") -> tuple[Tensor, Tensor]:
-    """logits [..., N] -> (score [...] in float32 or wider, prediction [...]).
+    """Predict a class from each row of logits, and score how likely it is that the class is a known one.
 
-    A higher score means more likely known. Ties go to the first class, a logit of -inf is a class
-    that does not exist, and NaN reaches the score.
+    Args:
+        logits: [..., N]. A logit of -inf is a class that does not exist, and NaN makes the score NaN.
+        score: "msp" (the top softmax probability), "log_odds" (its log-odds), "top_logit", "energy" (the
+            logsumexp), "entropy" (minus the entropy) or "log_entropy" (minus the log of the entropy).
+            "log_odds" and "log_entropy" rank as "msp" and "entropy" do, but never saturate.
+
+    Returns:
+        The score [...] in float32 or wider, where higher means more likely known, and the prediction [...].
+        The first class wins a tie.
     """
     check_choice("score", score, LOGIT_SCORES)
     if score == "msp":
@@ -65,7 +91,8 @@ def top_probability(logits: Tensor) -> tuple[Tensor, Tensor]:
         logits, axis = logits.movedim(-1, 0), 0  # vectors then run along the rows, which are many
     probabilities = logits.softmax(axis)
     # amax is faster, but would share a tie's gradient among its classes.
-    return probabilities.max(axis)[0] if logits.requires_grad else probabilities.amax(axis), prediction
+    differentiated = logits.requires_grad or transformed()
+    return probabilities.max(axis)[0] if differentiated else probabilities.amax(axis), prediction
 
 
 def _affine(features: Tensor, weights: Tensor) -> Tensor:

@@ -8,9 +8,11 @@ from torch import Tensor
 from hypermix_fast.common.errors import check_choice
 from hypermix_fast.ops.backend import Backend, use_triton
 from hypermix_fast.ops.checks import check_indices, signature
+from hypermix_fast.ops.derivatives import without_derivatives
 from hypermix_fast.ops.fused import launcher, score_buffers
 from hypermix_fast.ops.logits import MIN_NORM, SCORES, Score, score_logits
 from hypermix_fast.ops.precision import in_full_precision
+from hypermix_fast.ops.rows import sum_rows
 
 _BLOCK_BYTES = 1 << 20  # of logits
 _CHUNK_BYTES = 5 << 19  # of gathered rows a thread; smaller chunks lose more to overhead than they gain
@@ -36,11 +38,36 @@ def score_episodes(
 ) -> tuple[Tensor, Tensor]:
     """Gather, aggregate and score whole episodes. Inference only: the result has no gradient.
 
-    codes [n, D+1], features [n, D], support [E, N, K], queries [E, Q] -> (score [E, Q], prediction [E, Q]).
-    A class's weights are the mean of its K codes, passed through `normalize_weights` if `normalize` is set.
+    A class's weights are the mean of the codes of its K support images.
+
+    Args:
+        codes: [n, D+1], the D weights and then the bias that each of n images gives its class.
+        features: [n, D], the features of the same images, for use as queries.
+        support: [E, N, K], the indices of the K support images of each of N classes, in E episodes.
+        queries: [E, Q], the indices of each episode's queries.
+        score: "msp" (the top softmax probability), "log_odds" (its log-odds) or "top_logit".
+        normalize: Whether to scale each class's D weights to unit length, as `normalize_weights` does.
+        backend: "triton" for the kernel, "torch" for the formula, or "auto" for the faster of the two.
+
+    Returns:
+        The score [E, Q] in float32 or wider, where higher means more likely known, and the prediction
+        [E, Q] in int64.
     """
     _check(codes, features, support, queries)
     check_choice("score", score, SCORES)
+    inputs = codes, features, support, queries
+    return without_derivatives("score_episodes", _score, *inputs, score, normalize, backend)
+
+
+def _score(
+    codes: Tensor,
+    features: Tensor,
+    support: Tensor,
+    queries: Tensor,
+    score: Score,
+    normalize: bool,
+    backend: Backend,
+) -> tuple[Tensor, Tensor]:
     check_indices("support", support, codes.shape[0])
     check_indices("queries", queries, codes.shape[0])
     if codes.requires_grad or features.requires_grad:
@@ -91,7 +118,7 @@ def _chunk_logits(
     episodes, ways, shots = support.shape
     asked, width = queries.shape[1], features.shape[1]
     starts = torch.arange(0, support.numel(), shots, dtype=support.dtype, device=support.device)
-    sums = torch.embedding_bag(codes, support.flatten(), starts)[0].view(episodes, ways, width + 1)
+    sums = sum_rows(codes, support.flatten(), starts).view(episodes, ways, width + 1)
     directions, bias = sums.split_with_sizes([width, 1], 2)
     rows = features.index_select(0, queries.flatten()).view(episodes, asked, width).mT
     if not normalize:

@@ -4,21 +4,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from hypermix_fast.common.errors import check_choice
 from hypermix_fast.ops.backend import Backend, use_triton
 from hypermix_fast.ops.checks import signature
-from hypermix_fast.ops.fused import gradient_buffers, launcher, needs_grad, score_buffers
+from hypermix_fast.ops.derivatives import Gradients, differentiable, gradient_buffers
+from hypermix_fast.ops.fused import launcher, score_buffers
 from hypermix_fast.ops.logits import SCORES, Score, class_logits, score_logits
 
 _check = signature(features="E Q D", weights="E N>0 D+1")
-_forward = launcher(
+_launch = launcher(
     "score_queries.forward",
     "Tensor features, Tensor weights, str score, "
     "Tensor(a!) scores, Tensor(b!) predictions, Tensor(c!)? slopes",
 )
-_backward = launcher(
+_launch_backward = launcher(
     "score_queries.backward",
     "Tensor grad, Tensor slopes, Tensor features, Tensor weights, "
     "Tensor(a!)? grad_features, Tensor(b!)? grad_weights",
@@ -30,38 +30,42 @@ def score_queries(
 ) -> tuple[Tensor, Tensor]:
     """Classify queries, and score how likely each is to belong to a known class.
 
-    features [E, Q, D], weights [E, N, D+1] with the bias last -> (score [E, Q] in float32 or wider,
-    prediction [E, Q] in int64). A class whose bias is -inf is padding.
+    Args:
+        features: [E, Q, D], the features of Q queries in each of E episodes.
+        weights: [E, N, D+1], the D weights and then the bias of each of N classes. A class whose bias is
+            -inf is padding.
+        score: "msp" (the top softmax probability), "log_odds" (its log-odds) or "top_logit".
+        backend: "triton" for the kernel, "torch" for the formula, or "auto" for the faster of the two.
+
+    Returns:
+        The score [E, Q] in float32 or wider, where higher means more likely known, and the prediction
+        [E, Q] in int64.
     """
     _check(features, weights)
     check_choice("score", score, SCORES)
-    if not use_triton(backend, features, weights):
-        return score_logits(class_logits(features, weights), score)
-    inputs = features, weights, score
-    return _Fused.apply(*inputs) if needs_grad(features, weights) else _fused(*inputs, None)
+    return (_fused if use_triton(backend, features, weights) else _formula)(features, weights, score)
 
 
-def _fused(features: Tensor, weights: Tensor, score: Score, slopes: Tensor | None) -> tuple[Tensor, Tensor]:
-    results = score_buffers(features, features.shape[:2])
-    _forward(features, weights, score, *results, slopes)
-    return results
+def _formula(features: Tensor, weights: Tensor, score: Score) -> tuple[Tensor, Tensor]:
+    return score_logits(class_logits(features, weights), score)
 
 
-class _Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, features: Tensor, weights: Tensor, score: Score) -> tuple[Tensor, Tensor]:
-        slopes = features.new_empty(*features.shape[:2], weights.shape[1], dtype=torch.float32)
-        results = _fused(features, weights, score, slopes)
-        ctx.set_materialize_grads(False)  # or autograd launches a kernel to fill the prediction's with zeros
-        ctx.save_for_backward(slopes, features, weights)
-        return results
+def _forward(
+    ctx: Any, features: Tensor, weights: Tensor, score: Score
+) -> tuple[tuple[Tensor, Tensor], list[Tensor]]:
+    shape = features.shape[:2]
+    results = score_buffers(features, shape)
+    saved = [] if ctx is None else [features.new_empty(*shape, weights.shape[1], dtype=torch.float32)]
+    _launch(features, weights, score, *results, saved[0] if saved else None)
+    return results, saved
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        if grad is None:
-            return None, None, None
-        slopes, features, weights = ctx.saved_tensors
-        grads = gradient_buffers(ctx, features, weights)
-        _backward(grad, slopes, features, weights, *grads)
-        return *grads, None
+
+def _backward(
+    ctx: Any, grad: Tensor, _: None, features: Tensor, weights: Tensor, slopes: Tensor, score: Score
+) -> Gradients:
+    grads = gradient_buffers(ctx, features, weights)
+    _launch_backward(grad, slopes, features, weights, *grads)
+    return grads
+
+
+_fused = differentiable(_formula, _forward, _backward, tensors=2)

@@ -192,6 +192,23 @@ def episodes_oracle(codes, features, support, queries, score="msp", normalize=Fa
     return queries_oracle(features[queries], weights, score)
 
 
+def draw_loss(g, episodes, samples, queries, ways, width, unknown=False):
+    codes, labels = draw_aggregate(g, episodes, samples, ways, width + 1)
+    features = normal(g, episodes, queries, width) * 4 / max(width, 1) ** 0.5
+    return codes, labels, features, uniform(g, episodes, queries, ways + unknown) / max(ways, 1)
+
+
+def loss_oracle(codes, support_labels, features, query_labels, normalize=False):
+    """With no padding, except that an empty support set leaves no class to score."""
+    directions, bias = aggregate_oracle(codes, support_labels).tensor_split([-1], 2)
+    if normalize:
+        directions = torch.nn.functional.normalize(directions, dim=-1)
+    logits = torch.einsum("eqd,end->eqn", features, directions) + bias.mT
+    if query_labels.shape[2] > logits.shape[2]:
+        logits = torch.cat([logits, torch.zeros_like(logits[..., :1])], 2)
+    return (query_labels * (logits.logsumexp(2, keepdim=True) - logits)).sum(2) * bool(codes.shape[1])
+
+
 OPS = {
     "episode_mixup": Op(
         ops.episode_mixup,
@@ -208,6 +225,12 @@ OPS = {
     "softmax_max": Op(ops.softmax_max, scored, draw_softmax, {"episodes": 2, "queries": 4, "ways": 3}),
     "score_queries": Op(
         ops.score_queries, queries_oracle, draw_queries, {"episodes": 2, "queries": 4, "ways": 3, "width": 7}
+    ),
+    "episode_loss": Op(
+        ops.episode_loss,
+        loss_oracle,
+        draw_loss,
+        {"episodes": 2, "samples": 4, "queries": 5, "ways": 3, "width": 7},
     ),
     "score_episodes": Op(
         ops.score_episodes,

@@ -18,7 +18,7 @@ every_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
 def draw(device, rows=3, size=6, pairs=False, seed=0):
-    """(images, index, params, mean, std, lam), with every turn and offsets up to the limit."""
+    """(images, index, params, mean, std, lam), with every rotation and offsets up to the limit."""
     generator = torch.Generator().manual_seed(seed)
     shape = (rows, 2) if pairs else (rows,)
     images = torch.randint(256, (5, size, size, 3), generator=generator, dtype=torch.uint8)
@@ -67,7 +67,7 @@ def check(inputs, backend, reflect=False, dtype=torch.float32):
 
 @every_backend
 @pytest.mark.parametrize("reflect", [False, True])
-def test_every_turn_with_and_without_a_flip(reflect, backend, device):
+def test_every_rotation_with_and_without_a_flip(reflect, backend, device):
     inputs = draw(device, rows=8)
     inputs[2][:, 2] = torch.arange(8) // 4
     check(inputs, backend, reflect)
@@ -131,7 +131,7 @@ def test_no_gradient_is_recorded(backend, device):
         (1, -6, "offset right"),
         (1, 0.5, "offset right"),
         (2, 2, "flip"),
-        (3, 4, "turns"),
+        (3, 4, "rotations"),
         (4, -0.1, "brightness in params must be finite and not negative"),
         (5, torch.nan, "contrast"),
         (6, torch.inf, "saturation"),

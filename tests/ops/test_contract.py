@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench.graphs import captured
 from hypermix_fast.common.errors import InputError
@@ -26,6 +27,7 @@ from tests.ops.cases import (
 )
 
 TRAINABLE = {name: op for name, op in OPS.items() if op.differentiable}
+KEEP_DTYPES = OPS["episode_mixup"], OPS["aggregate_codes"]  # the others score, in float32
 
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 trainable_op = pytest.mark.parametrize("op", TRAINABLE.values(), ids=TRAINABLE)
@@ -120,15 +122,6 @@ def test_backward_repeats_exactly_and_changes_nothing_it_is_given(op, device):
     torch.testing.assert_close([*inputs, *outputs, *grads], before, rtol=0, atol=0)
 
 
-@trainable_op
-def test_a_second_derivative_is_refused_not_wrong(op, device):
-    inputs = leaves(op.inputs(device))
-    loss = as_tuple(op.function(*inputs, backend="triton"))[0].square().sum()
-    (grad,) = torch.autograd.grad(loss, inputs[0], create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        grad.sum().backward()
-
-
 @every_op
 @every_backend
 @pytest.mark.parametrize("first_is_half", [True, False])
@@ -143,7 +136,7 @@ def test_autocast_with_mixed_dtypes_loses_no_precision(op, backend, first_is_hal
 
     found = differentiate(function, inputs, None if op.differentiable else ())
     assert_matches(found, op.expect(inputs))
-    is_score = found[0][-1].dtype == torch.int64
+    is_score = op not in KEEP_DTYPES
     assert found[0][0].dtype == (torch.float32 if is_score else inputs[0].dtype)
 
 
@@ -151,10 +144,9 @@ def test_autocast_with_mixed_dtypes_loses_no_precision(op, backend, first_is_hal
 @every_backend
 def test_each_axis_may_be_one_long_or_empty(op, backend, device):
     op.check(op.inputs(device, **dict.fromkeys(op.sizes, 1)), backend)
-    takes_a_maximum = op not in (OPS["episode_mixup"], OPS["aggregate_codes"])
     for axis in op.sizes:
         inputs = op.inputs(device, **{axis: 0})
-        if axis == "shots" or (axis == "ways" and takes_a_maximum):
+        if axis == "shots" or (axis == "ways" and op not in KEEP_DTYPES):
             with pytest.raises(InputError, match="at least 1"):
                 op.run(inputs, backend)
         elif axis in ("pool", "images"):
@@ -162,6 +154,24 @@ def test_each_axis_may_be_one_long_or_empty(op, backend, device):
                 op.run([x.cpu() for x in inputs], backend)  # a GPU would assert instead
         else:
             op.check(inputs, backend)
+
+
+class NoEmptyBags(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if "embedding_bag" in op.name():
+            assert all(x.numel() for x in args[:3]), f"{op.name()} got an empty tensor"
+        return op(*args, **(kwargs or {}))
+
+
+@every_op
+@pytest.mark.parametrize("where", ["cpu", "meta"])  # meta tensors take a GPU's branches
+def test_embedding_bag_never_gets_an_empty_tensor(op, where):
+    """On CUDA that is an illegal memory access, which ruins the process's context."""
+    for axis in op.sizes.keys() & {"episodes", "mixes", "queries", "width", "ways"}:
+        if axis != "ways" or op in KEEP_DTYPES:
+            for wanted in [0], None:
+                with NoEmptyBags():
+                    op.run(op.inputs(where, **{axis: 0}), "torch", wanted)
 
 
 @trainable_op
