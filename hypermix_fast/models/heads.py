@@ -69,6 +69,11 @@ class Head(nn.Module):
         self.widths = [int(widths)] if isinstance(widths, int | Integral) else list(widths)
         self.dim = sum(self.widths)
 
+    @property
+    def kind(self) -> str:
+        """The name under which the head is saved: a built-in head's own, or else the name of its class."""
+        return head_name(self)
+
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Each image's code [..., C+1] for use in a support set, and its vector [..., C] for use as a query.
 
