@@ -9,11 +9,13 @@ import argparse
 import numpy as np
 
 from hypermix_fast.common.arrays import Floats
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import ImageSet, open_split
-from hypermix_fast.engines.engine import Engine, embed_images, open_engine
-from hypermix_fast.prediction.fallback import stored_threshold
+from hypermix_fast.engines.embedding import embed_images
+from hypermix_fast.engines.engine import open_engine
+from hypermix_fast.engines.protocol import Engine
 from hypermix_fast.prediction.support import Support
-from hypermix_fast.prediction.threshold import support_threshold
+from hypermix_fast.prediction.threshold import estimate_threshold
 
 PER_CLASS, QUERIES = 30, 10
 WAYS = (1, 2, 5, 10, 50)
@@ -41,10 +43,13 @@ def kept_share(engine: Engine, features: Floats, sizes: list[int], keep: float, 
     classes = [rng.permutation(features[label]) for label in rng.permutation(len(features))[: len(sizes)]]
     shots = np.concatenate([images[:size] for images, size in zip(classes, sizes, strict=True)])
     support = Support(engine, shots, np.repeat(np.arange(len(sizes)), sizes))
-    threshold = support_threshold(support, keep) or stored_threshold(support, keep)
-    if threshold is None:
+    try:
+        threshold = estimate_threshold(support, keep).value
+    except InputError:
         return np.nan
-    scores, _ = support.classify(np.concatenate([images[-QUERIES:] for images in classes]))
+    scores, _ = support.score_features(
+        np.concatenate([images[-QUERIES:] for images in classes]), support.score
+    )
     return float(np.mean(scores >= threshold))
 
 

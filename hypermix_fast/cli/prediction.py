@@ -1,7 +1,8 @@
-"""The commands for users' own photos, and for their installation."""
+"""The predict command, for users' own photos, and the doctor command, which checks an installation."""
 
 import io
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -36,25 +37,29 @@ def predict(
 ) -> None:
     """Label images as one of your classes, or as unknown."""
     from hypermix_fast.prediction.command import count_queries, prepare_classifier, print_predictions
+    from hypermix_fast.prediction.streams import ignoring_closed_output
 
     if as_json and as_csv:
         raise InputError("choose one of --json and --csv")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8" if as_csv else None, errors="backslashreplace")
-    total = count_queries(paths, report)
-    classifier = prepare_classifier(
-        model,
-        support,
-        keep=keep,
-        threshold=threshold,
-        known=known,
-        unknown=unknown,
-        device=device,
-        image_size=image_size,
-    )
-    failed = print_predictions(
-        classifier, paths, total, "json" if as_json else "csv" if as_csv else "table", report
-    )
+    if sys.stdout is None and not report:
+        raise InputError("standard output is closed, so the answers would be lost: pass --report FILE.html")
+    style = "json" if as_json else "csv" if as_csv else "table"
+    with ignoring_closed_output() if report else nullcontext():
+        total = count_queries(paths, report)
+        classifier = prepare_classifier(
+            model,
+            support,
+            paths,
+            keep=keep,
+            threshold=threshold,
+            known=known,
+            unknown=unknown,
+            device=device,
+            image_size=image_size,
+        )
+        failed = print_predictions(classifier, paths, total, style, report)
     if failed:
         raise InputError(f"{failed:,} of {total:,} images could not be read, and have no answer")
 

@@ -1,6 +1,6 @@
 """One support set, with class names and a threshold."""
 
-import math
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -8,29 +8,34 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from hypermix_fast.common.arrays import Floats
-from hypermix_fast.common.errors import InputError, check_range
+from hypermix_fast.common.errors import InputError, check_range, printable
 from hypermix_fast.common.files import StrPath
-from hypermix_fast.data import Failure, ImageSource
+from hypermix_fast.common.progress import note
+from hypermix_fast.data import Failure, each_image, open_support
 from hypermix_fast.data.episodes import Indices
-from hypermix_fast.data.images.batches import refuse
-from hypermix_fast.data.images.reading import describe, is_path
+from hypermix_fast.data.images.failures import raise_failures
+from hypermix_fast.data.images.reading import is_path
 from hypermix_fast.engines.engine import ModelSource, open_engine
-from hypermix_fast.prediction.calibration import Calibration, calibrate_scores
-from hypermix_fast.prediction.examples import Examples, embed_examples, open_support
-from hypermix_fast.prediction.fallback import stored_threshold
-from hypermix_fast.prediction.queries import Scored, score_images
-from hypermix_fast.prediction.saving import check_same_model, read_classifier, write_classifier
+from hypermix_fast.prediction.calibration import Calibration, calibrate_scores, usable_examples
+from hypermix_fast.prediction.examples import Examples, embed_examples
+from hypermix_fast.prediction.saving import read_classifier, restore_state, write_classifier
+from hypermix_fast.prediction.state import State, estimate
 from hypermix_fast.prediction.support import Support
 from hypermix_fast.prediction.suspects import Suspect, find_suspects
-from hypermix_fast.prediction.threshold import MIN_SHOTS, support_threshold
+from hypermix_fast.prediction.threshold import DEFAULT_KEEP, Threshold, check_threshold_options
 
 OnError = Callable[[Failure], object]
 
-DEFAULT_KEEP = 0.9
-
 
 class Prediction(NamedTuple):
-    """`best` is the nearest class, and `label` is that, or None for unknown. Only a file has a `path`."""
+    """The answer for one image.
+
+    Args:
+        path: The image's file, or None if it was not a file.
+        label: Its class, or None if it is unknown.
+        best: The nearest class, even for an unknown image.
+        score: Higher means more likely known.
+    """
 
     path: str | None
     label: str | None
@@ -38,21 +43,17 @@ class Prediction(NamedTuple):
     score: float
 
 
-class _State(NamedTuple):
-    """Replaced whole, so a change that fails leaves the classifier as it was."""
-
-    examples: Examples
-    support: Support
-    keep: float
-    threshold: float
-    source: str
-
-
 class FewShotClassifier:
     """Labels images as one of a few classes, or as unknown when their score is below `threshold`.
 
-    `model` is a saved folder, an exported folder, "timm:NAME", a HyperMix model or a backbone module.
-    Images are a folder, files, Pillow images, arrays or tensors: one, or any number.
+    Threads may share a classifier: changes apply one after another, and each prediction call sees the
+    classes and threshold of one moment.
+
+    Args:
+        model: A saved or exported folder, a name such as "timm:NAME", a HyperMix model or a backbone module.
+        device: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one.
+        image_size: The side that images are resized to. The default is the model's own.
+        progress: Whether to print progress on stderr, and where an estimated threshold came from.
     """
 
     def __init__(
@@ -65,133 +66,222 @@ class FewShotClassifier:
     ) -> None:
         self.engine = open_engine(model, device=device, image_size=image_size)
         self.progress = progress
-        self._fitted: _State | None = None
+        self._fitted: State | None = None
+        self._changing = threading.Lock()
 
     def fit(
-        self, support: Any, labels: Any = None, *, keep: float = DEFAULT_KEEP, threshold: float | None = None
+        self, support: Any, labels: Any = None, *, keep: float | None = None, threshold: float | None = None
     ) -> Self:
-        """Learn class folders, or images and their labels, in place of any earlier classes.
+        """Learn these classes, in place of any earlier ones. Copies and nearly equal shots count once.
 
-        The threshold is set to keep about `keep` of known images, unless `threshold` gives it.
+        Args:
+            support: A folder of class folders, any other labelled data, or images that `labels` labels.
+            labels: One label for each image, or one label for all of them.
+            keep: The share of new known images that the estimated threshold should keep. The default is 0.9.
+            threshold: A threshold to use, in place of an estimate.
         """
-        check_aim(keep, threshold)
-        examples = embed_examples(self.engine, open_support(support, labels), self.progress)
-        return self._settle(examples, keep, threshold, "given")
+        keep, given = _aim(keep, threshold, DEFAULT_KEEP)
+        examples = self._embed(support, labels)
+        with self._changing:
+            self._fitted = state = State.fit(self.engine, examples, keep, given)
+        if copies := len(examples.names) - len(state.counted):
+            note(f"{copies:,} support images repeat another picture, and are not counted", self.progress)
+        note(self.describe_threshold(), self.progress and self.threshold_source != "given")
+        return self
 
     def predict(self, images: Any) -> list[Prediction]:
-        """One prediction an image, in order. The error names every image that cannot be read."""
+        """Give one prediction for each image, in order. An error names every image that cannot be read.
+
+        Args:
+            images: One image or many: a folder, paths, bytes, Pillow images, arrays, tensors or a Dataset.
+        """
         failures: list[Failure] = []
         predictions = list(self.stream(images, on_error=failures.append))
-        _refuse(*failures)
+        raise_failures(failures)
         return predictions
 
     def stream(self, images: Any, *, on_error: OnError | None = None) -> Iterator[Prediction]:
-        """Yield predictions in bounded memory. A bad image raises, unless `on_error` takes it."""
-        state = self._state
-        for result in score_images(state.support, images):
-            if isinstance(result, Scored):
-                best = state.examples.classes[result.best]
-                label = best if result.score >= state.threshold else None
-                yield Prediction(
-                    str(result.source) if is_path(result.source) else None, label, best, result.score
-                )
-            else:
-                (on_error or _refuse)(result)
+        """Yield the predictions in order, in bounded memory.
 
-    def add(self, support: Any, labels: Any = None) -> Self:
-        """Add images as `fit` takes them, to old classes or new ones. Only they are embedded."""
-        examples = self._state.examples
-        more = embed_examples(self.engine, open_support(support, labels), self.progress)
-        return self._change(examples.joined(more))
-
-    def remove_class(self, name: str) -> Self:
-        if str(name) not in self.classes:
-            raise InputError(f"there is no class named {name!r}")
-        rows = np.flatnonzero(self.labels == self.classes.index(str(name)))
-        return self._change(self._state.examples.without(rows))
-
-    def remove_example(self, example: StrPath | int) -> Self:
-        """Remove a support image by its file's path, or by its row in `names`."""
-        if isinstance(example, int | np.integer):
-            check_range("the row", example, 0, len(self.labels) - 1)
-            rows = [example]
-        else:
-            path = Path(example).resolve()
-            rows = [row for row, file in self._files().items() if file == path]
-            if not rows:
-                raise InputError(f"{example} is not in the support set")
-        return self._change(self._state.examples.without(np.array(rows)))
-
-    def calibrate(self, known: Any, unknown: Any = None, *, keep: float | None = None) -> Calibration:
-        """Set the threshold from further images of the classes, which must not be in the support set.
-
-        It keeps `keep` of such images. With `unknown` images and no `keep`, it best tells the two apart.
+        Args:
+            images: As `predict` takes them, or a generator of images.
+            on_error: Called with the `Failure` of each image that cannot be read. By default that raises.
         """
         state = self._state
-        if keep is not None:
-            check_aim(keep, None)
-        elif unknown is None:
-            keep = state.keep if state.keep < 1 else DEFAULT_KEEP
-        others = None if unknown is None else self._scores(unknown, "unknown")
-        result = calibrate_scores(self._scores(known, "known"), others, keep)
-        self._fitted = state._replace(
-            keep=keep or state.keep, threshold=result.threshold, source="calibrated"
-        )
+        for batch, _, scores, nearest in state.support.score_images(each_image(images), state.support.score):
+            results: dict[int, Prediction | Failure] = {item.position: item for item in batch.failures}
+            rows = zip(batch.positions, batch.sources, scores.tolist(), nearest.tolist(), strict=True)
+            for position, source, score, number in rows:
+                best = state.examples.classes[number]
+                label = best if score >= state.threshold.value else None
+                results[position] = Prediction(str(source) if is_path(source) else None, label, best, score)
+            for _, result in sorted(results.items()):
+                if isinstance(result, Prediction):
+                    yield result
+                elif on_error:
+                    on_error(result)
+                else:
+                    raise_failures([result])
+
+    def add(self, support: Any, labels: Any = None) -> Self:
+        """Add images to old classes or new ones. A picture that is already in another class moves.
+
+        Args:
+            support: The new images, as `fit` takes them. Only they are embedded.
+            labels: Their labels, as `fit` takes them.
+        """
+        self._state  # noqa: B018  An unfitted classifier is refused before the long work.
+        more = self._embed(support, labels)
+        return self._change(lambda examples: examples.joined(more))
+
+    def remove_class(self, name: str) -> Self:
+        """Remove a class with all of its images.
+
+        Args:
+            name: The name of the class.
+        """
+
+        def remove(examples: Examples) -> Examples:
+            if str(name) not in examples.classes:
+                raise InputError(f"there is no class named {name!r}")
+            return examples.without(np.flatnonzero(examples.labels == examples.classes.index(str(name))))
+
+        return self._change(remove)
+
+    def remove_example(self, example: StrPath | int) -> Self:
+        """Remove one support image. If it is the last of its class, the class goes too.
+
+        Args:
+            example: The path of its file, or its row in `names`.
+        """
+
+        def remove(examples: Examples) -> Examples:
+            if isinstance(example, int | np.integer):
+                check_range("the row", example, 0, len(examples.names) - 1)
+                return examples.without(np.array([example]))
+            wanted, paths = Path(example).resolve(), enumerate(map(Path, examples.names))
+            if not (rows := [row for row, path in paths if path.is_absolute() and path.resolve() == wanted]):
+                raise InputError(f"{example} is not in the support set")
+            return examples.without(np.array(rows))
+
+        return self._change(remove)
+
+    def calibrate(self, known: Any, unknown: Any = None, *, keep: float | None = None) -> Calibration:
+        """Set the threshold from further examples, which must not be in the support set.
+
+        Copies count once, and images that the model trained on are left out.
+
+        Args:
+            known: Images of the classes, as `predict` takes them.
+            unknown: Images of none of the classes.
+            keep: The share of known images to keep. By default the threshold best separates the two kinds,
+                or without `unknown` it keeps the share that `fit` aimed at.
+        """
+        check_threshold_options(keep, None)
+        if keep is None and unknown is None:
+            keep = self._state.keep if self._state.keep < 1 else DEFAULT_KEEP
+        inside = self._embed(known, "known")
+        outside = None if unknown is None else self._embed(unknown, "unknown")
+        with self._changing:
+            state = self._state
+
+            def scored(examples: Examples, kind: str, opposite: Examples | None) -> tuple[Floats, str]:
+                features, remark = usable_examples(self.engine, state.examples, examples, kind, opposite)
+                return state.support.score_features(features, state.support.score)[0], remark
+
+            high, remark = scored(inside, "known", outside)
+            low, more = scored(outside, "unknown", inside) if outside else (None, "")
+            result = calibrate_scores(high, low, keep)
+            threshold = Threshold.of(result.threshold, "calibrated", f": it {result}{remark}{more}")
+            self._fitted = state._replace(keep=keep or state.keep, threshold=threshold)
         return result
 
     def set_threshold(self, threshold: float | None = None, *, keep: float | None = None) -> Self:
-        """Give a threshold, or have one estimated for `keep` as `fit` does."""
-        keep = self._state.keep if keep is None else keep
-        check_aim(keep, threshold)
-        return self._settle(self._state.examples, keep, threshold, "given")
+        """Give a threshold, or have one estimated as `fit` does.
+
+        Args:
+            threshold: The score below which an image is unknown.
+            keep: The share of known images that an estimate should keep. The default is the present share.
+        """
+        with self._changing:
+            state = self._state
+            keep, given = _aim(keep, threshold, state.keep)
+            chosen = given or estimate(self.engine, state.examples, keep)
+            self._fitted = state._replace(keep=keep, threshold=chosen)
+        return self
+
+    def describe_threshold(self) -> str:
+        """One line that gives the threshold and where it came from."""
+        state = self._state
+        value, _, origin = state.threshold
+        return f"Threshold {value:.4f} on {state.support.score}, {origin}"
 
     def suspects(self) -> list[Suspect]:
         """The support images that look mislabelled, the clearest first."""
-        classes, names = self.classes, self.names
+        state = self._state
+        examples = state.examples
+        found: dict[int, int | None] = {row: examples.labels[other] for row, other in examples.disputed()}
+        for row, other in find_suspects(state.support):
+            found.setdefault(int(state.counted[row]), other)
+        classes = examples.classes
         return [
-            Suspect(row, names[row], classes[self.labels[row]], None if other is None else classes[other])
-            for row, other in find_suspects(self._state.support)
+            Suspect(
+                row,
+                examples.names[row],
+                classes[examples.labels[row]],
+                None if other is None else classes[other],
+            )
+            for row, other in found.items()
         ]
 
     def save(self, folder: StrPath, *, overwrite: bool = False) -> None:
-        """Write the classifier with a copy of its model, so that the folder needs nothing else."""
-        state = self._state
-        settings = {"classes": self.classes, "names": self.names, "score": self.score, "keep": state.keep}
-        settings |= {"threshold": state.threshold, "threshold_source": state.source}
-        write_classifier(folder, state.support, settings, overwrite)
+        """Write the classifier with a copy of its model, so that the folder needs nothing else.
+
+        Args:
+            folder: The folder to write.
+            overwrite: Whether to replace a model, export or classifier that is there. Other files stay.
+        """
+        write_classifier(folder, self._state, overwrite)
 
     @classmethod
     def load(cls, folder: StrPath, model: "ModelSource | None" = None, *, device: str = "auto") -> Self:
-        """Open a saved classifier. `model` stands in for its copy, and must be the same model."""
+        """Open a saved classifier.
+
+        Args:
+            folder: The folder that `save` wrote.
+            model: The model that it was fitted with, to use in place of the saved copy. A model with a
+                backbone or a head of your own has to be given here.
+            device: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one.
+        """
         config, arrays = read_classifier(folder)
         self = cls(folder if model is None else model, device=device, image_size=config["image_size"])
-        check_same_model(self.engine, arrays, folder)
-        examples = Examples(arrays["features"], arrays["labels"], config["classes"], config["names"])
-        self._settle(examples, config["keep"], config["threshold"], config["threshold_source"])
-        if self.score != config["score"]:
-            raise InputError(
-                f"the classifier in {folder} scores by {config['score']}, and this model does not"
-            )
+        self._fitted = restore_state(self.engine, config, arrays, folder)
         return self
 
     @property
     def classes(self) -> list[str]:
+        """The names of the classes."""
         return list(self._state.examples.classes)
 
     @property
     def features(self) -> Floats:
-        """The support images' features [n, D]."""
+        """The features [n, D] of the support images, copies included."""
         return self._state.examples.features
 
     @property
     def labels(self) -> Indices:
-        """Their numbers [n] in `classes`."""
+        """The class of each support image [n], as its place in `classes`."""
         return self._state.examples.labels
 
     @property
     def names(self) -> list[str]:
-        """Their absolute paths, or class/row for images that were not files."""
+        """The absolute path of each support image, or class/row for one that was not a file."""
         return list(self._state.examples.names)
+
+    @property
+    def support(self) -> Support:
+        """The fitted support set, in which each picture counts once. It holds the class `weights`."""
+        return self._state.support
 
     @property
     def score(self) -> str:
@@ -200,66 +290,54 @@ class FewShotClassifier:
 
     @property
     def threshold(self) -> float:
-        return self._state.threshold
+        """The score below which an image is unknown."""
+        return self._state.threshold.value
 
     @property
     def threshold_source(self) -> str:
         """Where the threshold came from: "support", "model", "calibrated" or "given"."""
-        return self._state.source
+        return self._state.threshold.source
 
     @property
-    def _state(self) -> _State:
+    def threshold_origin(self) -> str:
+        """The same in words, such as "estimated from the support set"."""
+        return self._state.threshold.origin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_changing"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _changing=threading.Lock())
+
+    @property
+    def _state(self) -> State:
         if self._fitted is None:
             raise InputError("the classifier has no classes yet: call fit first")
         return self._fitted
 
-    def _files(self) -> dict[int, Path]:
-        return {row: path.resolve() for row, path in enumerate(map(Path, self.names)) if path.is_absolute()}
+    def _embed(self, support: Any, labels: Any) -> Examples:
+        examples = embed_examples(self.engine, open_support(support, labels), self.progress)
+        examples.check_labels()
+        if self.progress and (pairs := examples.disputed()):
+            second, first = (printable(examples.names[row]) for row in pairs[0])
+            note(
+                f"{first} and {second} look like one picture in two classes ({len(pairs):,} such pairs)", True
+            )
+        return examples
 
-    def _scores(self, images: ImageSource, kind: str) -> Floats:
-        predictions, own = self.predict(images), set(self._files().values())
-        if not predictions:
-            raise InputError(f"there are no {kind} examples")
-        for path in (item.path for item in predictions if item.path and Path(item.path).resolve() in own):
-            raise InputError(f"{path} is in the support set, so it scores too high to calibrate on")
-        return np.array([prediction.score for prediction in predictions])
-
-    def _change(self, examples: Examples) -> Self:
-        """A threshold that the user chose stays, as long as it is a value of the same score."""
-        state = self._state
-        same = Support(self.engine, examples.features, examples.labels).score == self.score
-        stays = same and state.source in ("given", "calibrated")
-        return self._settle(examples, state.keep, state.threshold if stays else None, state.source)
-
-    def _settle(self, examples: Examples, keep: float, threshold: float | None, source: str) -> Self:
-        support = Support(self.engine, examples.features, examples.labels)
-        if support.ways == 1 and not support.classify(examples.features[:1])[0].any():
-            raise InputError("this model's head learns by telling classes apart, so it needs at least two")
-        if threshold is None:
-            threshold, source = _estimate(support, keep)
-        self._fitted = _State(examples, support, float(keep), float(threshold), source)
+    def _change(self, change: Callable[[Examples], Examples]) -> Self:
+        with self._changing:
+            self._fitted = self._state.with_examples(change(self._state.examples))
         return self
 
 
-def check_aim(keep: float, threshold: float | None) -> None:
-    if not 0 < keep <= 1:
-        raise InputError(f"keep is a share above 0 and at most 1, such as 0.9, not {keep}")
-    if threshold is not None and math.isnan(threshold):
-        raise InputError("the threshold must be a number, not NaN")
+def check_aim(keep: float | None, threshold: float | None) -> None:
+    check_threshold_options(keep, None)
+    check_threshold_options(None, threshold)
 
 
-def _estimate(support: Support, keep: float) -> tuple[float, str]:
-    if keep == 1:
-        return -math.inf, "given"
-    for source, estimate in {"support": support_threshold, "model": stored_threshold}.items():
-        if (threshold := estimate(support, keep)) is not None:
-            return threshold, source
-    raise InputError(
-        f"the support set is too small to set a threshold, as no class has {MIN_SHOTS} different images, and "
-        "the model stores none for this use. Add images, calibrate on known examples (predict --known), "
-        "give a threshold (--threshold), or label every image and see the scores (--keep 1)"
-    )
-
-
-def _refuse(*failures: Failure) -> None:
-    refuse([(describe(source, f"image {position}"), reason) for position, source, reason in failures])
+def _aim(keep: float | None, threshold: float | None, default: float) -> tuple[float, Threshold | None]:
+    """Both may be given: the share is then for later estimates."""
+    check_aim(keep, threshold)
+    given = None if threshold is None else Threshold.of(threshold, "given")
+    return float(default if keep is None else keep), given

@@ -2,30 +2,23 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import nullcontext
 from pathlib import Path
 
 from hypermix_fast.common.errors import InputError, printable
-from hypermix_fast.common.files import atomic
-from hypermix_fast.common.outputs import EXAMPLES
 from hypermix_fast.common.progress import note, track
-from hypermix_fast.data import Failure, find_images
-from hypermix_fast.prediction.classifier import DEFAULT_KEEP, FewShotClassifier, Prediction, check_aim
-from hypermix_fast.prediction.contact_sheet import ContactSheet
-from hypermix_fast.prediction.examples import open_support
+from hypermix_fast.data import Failure, ImageSet, find_images, open_support
+from hypermix_fast.data.images.reading import is_path
+from hypermix_fast.prediction.classifier import FewShotClassifier, Prediction
+from hypermix_fast.prediction.contact_sheet import ContactSheet, check_sheet_path
+from hypermix_fast.prediction.saving import is_saved_classifier
 from hypermix_fast.prediction.text import csv_lines, json_lines, table_lines
-
-_SOURCES = {
-    "support": "estimated from the support set",
-    "model": "stored in the model, as the support set is too small to tell: check it on your images",
-    "given": "as given",
-    "calibrated": "calibrated on examples",
-}
+from hypermix_fast.prediction.threshold import check_threshold_options
 
 
 def prepare_classifier(
     model: str,
     support: Path | None,
+    queries: list[Path],
     *,
     keep: float | None,
     threshold: float | None,
@@ -35,18 +28,18 @@ def prepare_classifier(
     image_size: int | None,
 ) -> FewShotClassifier:
     """Fit `support`, or open a saved classifier. What can be checked is checked before the model loads."""
-    if threshold is not None and (keep is not None or known):
-        raise InputError("--threshold sets the threshold itself, so it cannot go with --keep or --known")
+    check_threshold_options(keep, threshold)
+    if threshold is not None and known:
+        raise InputError("--threshold cannot go with --known, which calibrates one: give only one of them")
     if unknown and not known:
         raise InputError("--unknown needs --known too: further images of your classes")
-    aim = DEFAULT_KEEP if keep is None else keep
-    check_aim(aim, threshold)
     find_images(filter(None, (known, unknown)))
     if support:
         images = open_support(support)
+        _check_apart(images, support, queries)
         classifier = FewShotClassifier(model, device=device, image_size=image_size, progress=True)
-        classifier.fit(images, keep=aim, threshold=0.0 if known else threshold)
-    elif (Path(model) / EXAMPLES).exists():
+        classifier.fit(images, keep=1 if known else keep, threshold=threshold)
+    elif is_saved_classifier(model):
         classifier = FewShotClassifier.load(model, device=device)
         if image_size not in (None, size := classifier.engine.image_size):
             raise InputError(f"this classifier was fitted at {size} px: pass --support to fit it again")
@@ -54,17 +47,21 @@ def prepare_classifier(
             classifier.set_threshold(threshold, keep=keep)
     else:
         raise InputError("pass --support DIR, a folder that has a folder of images for each class")
-    result = f": it {classifier.calibrate(known, unknown, keep=keep)}" if known else ""
-    source = _SOURCES[classifier.threshold_source]
-    note(f"Threshold {classifier.threshold:.4f} on {classifier.score}, {source}{result}", True)
+    if known:
+        classifier.calibrate(known, unknown, keep=keep)
+    # `fit` has already described a threshold that it estimated.
+    if not support or classifier.threshold_source in ("given", "calibrated"):
+        note(classifier.describe_threshold(), True)
     return classifier
 
 
 def count_queries(paths: list[Path], report: Path | None) -> int:
     """Check the paths, and count their images."""
-    # `--report photos/*.jpg` must not write over the first photo.
-    if report and (report.suffix.lower() not in (".html", ".htm") or report.is_dir()):
-        raise InputError(f"--report takes a file whose name ends in .html, not {report}")
+    if report:
+        # `--report photos/*.jpg` must not be read as a report and all photos but the first.
+        if report.suffix.lower() not in (".html", ".htm"):
+            raise InputError(f"--report takes a file whose name ends in .html, not {report}")
+        check_sheet_path(report)
     return sum(1 for _ in find_images(paths))
 
 
@@ -78,7 +75,7 @@ def print_predictions(
         nonlocal failed
         failed += 1
         sheet.add(failure)
-        note(printable(f"cannot read {failure.source}: {failure.reason}"), True)
+        note(printable(failure.message), True)
 
     def predictions() -> Iterator[Prediction]:
         # On a terminal the rows themselves show progress.
@@ -90,10 +87,19 @@ def print_predictions(
 
     rows = predictions()
     lines = {"table": table_lines(rows, classifier.classes), "json": json_lines(rows), "csv": csv_lines(rows)}
-    # Opened first, so that a place that cannot be written is found before the long part.
-    with atomic(report) if report else nullcontext() as scratch:
-        for line in lines[style]:
-            print(line)
-        if scratch:
-            sheet.write(scratch)
+    for line in lines[style]:
+        print(line)
+    if report:
+        sheet.write(report)
     return failed
+
+
+def _check_apart(images: ImageSet, support: Path, queries: list[Path]) -> None:
+    """A `--support` one level too high makes the folder of queries one of the classes."""
+    own = {Path(source).resolve() for source in images.sources() if is_path(source)}
+    for path in queries:
+        if all(file.resolve() in own for file in find_images(path)):
+            raise InputError(
+                f"{path} is part of the support set {support}, so it would be matched with itself: give "
+                "--support the folder that holds only your class folders, and label other images"
+            )

@@ -11,11 +11,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from hypermix_fast.common.errors import printable
-from hypermix_fast.common.files import StrPath, atomic
+from hypermix_fast.common.errors import InputError, printable
+from hypermix_fast.common.files import StrPath, atomic, check_writable
+from hypermix_fast.common.outputs import has_mark
 from hypermix_fast.data import Failure
 from hypermix_fast.data.images.batches import read_batch
-from hypermix_fast.data.images.reading import describe
+from hypermix_fast.data.images.resizing import Resize
 from hypermix_fast.prediction.classifier import FewShotClassifier, Prediction
 from hypermix_fast.prediction.text import UNKNOWN
 
@@ -24,6 +25,11 @@ CLASS_IMAGES = 2000  # shared among the classes
 _SIDE = 112
 _SUPPORT_SHOWN = 3
 
+# How every sheet starts, so that we can tell our own page from a user's.
+_START = (
+    '<html lang="en"><meta charset="utf-8"><title>Predictions</title>\n'
+    '<meta name="viewport" content="width=device-width"><style>'
+)
 _STYLE = """
 :root { color-scheme: light dark; font: 14px/1.35 system-ui, sans-serif }
 body { margin: 1.5rem }
@@ -55,7 +61,11 @@ class _Closest:
 
 
 class ContactSheet:
-    """`add` each prediction or failure, then `write`. Memory and the page stay bounded for any number."""
+    """Collects predictions for a page of thumbnails. Memory and the page stay bounded for any number.
+
+    Args:
+        classifier: The fitted classifier that makes the predictions.
+    """
 
     def __init__(self, classifier: FewShotClassifier) -> None:
         self.classifier = classifier
@@ -64,14 +74,18 @@ class ContactSheet:
         self._classes: dict[str, _Closest] = defaultdict(lambda: _Closest(share))
         self._failures: list[str] = []
         self._failed = 0
+        self._resize = Resize(_SIDE, classifier.engine.resize.rule)
 
     def add(self, result: Prediction | Failure) -> None:
+        """Count one image, and keep it if the page may show it.
+
+        Args:
+            result: Its prediction, or the reason why it could not be read.
+        """
         if isinstance(result, Failure):
             self._failed += 1
             if len(self._failures) < SECTION_IMAGES:
-                self._failures.append(
-                    f"{describe(result.source, f'image {result.position}')}: {result.reason}"
-                )
+                self._failures.append(f"{result.name}: {result.reason}")
             return
         threshold = self.classifier.threshold
         # With no threshold to be near, the lowest scores are the least sure.
@@ -80,21 +94,29 @@ class ContactSheet:
         (self._unknown if result.label is None else self._classes[result.label]).add(result, distance)
 
     def write(self, path: StrPath) -> None:
+        """Write the page. It may replace an earlier contact sheet, but no other file.
+
+        Args:
+            path: The HTML file to write.
+        """
+        check_sheet_path(Path(path))
         with atomic(path) as scratch:
             scratch.write_text(self.html(), encoding="utf-8")
 
     def html(self) -> str:
+        """The page as text."""
         classifier, total, unknown = self.classifier, self._closest.count, self._unknown.count
         parts = [
-            '<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>Predictions</title>',
-            f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style><h1>Predictions</h1>',
+            f"<!doctype html>\n{_START}{_STYLE}</style><h1>Predictions</h1>",
             f"<p>Images: {total:,}. Labelled: {total - unknown:,}. Unknown, with a score below "
-            f"{classifier.threshold:.3f}: {unknown:,}. Each section starts nearest to that threshold. "
-            "Support images have a blue frame. Pictures are cropped as the model sees them.</p>",
-            _section("Closest calls", total, _answers(self._closest)),
+            f"{classifier.threshold:.3f}: {unknown:,}.</p>",
+            f"<p>The threshold was {_text(classifier.threshold_origin)}.</p>",
+            "<p>Each section starts nearest to the threshold. Support images have a blue frame. "
+            "Pictures are fitted to a square as the model sees them.</p>",
+            _section("Closest calls", total, _answers(self._closest, self._resize)),
             self._suspects(),
             self._unreadable(),
-            _section("Unknown", unknown, _answers(self._unknown)),
+            _section("Unknown", unknown, _answers(self._unknown, self._resize)),
             *self._class_sections(),
         ]
         return "\n".join([*filter(None, parts), "</html>\n"])
@@ -106,7 +128,7 @@ class ContactSheet:
             for _, name, label, other in suspects[:SECTION_IMAGES]
         ]
         title = "Support images that look mislabelled"
-        return _section(title, len(suspects), _figures(cards, "support")) if suspects else ""
+        return _section(title, len(suspects), _figures(cards, "support", self._resize)) if suspects else ""
 
     def _unreadable(self) -> str:
         items = [f"<li>{_text(line)}</li>" for line in self._failures]
@@ -122,10 +144,18 @@ class ContactSheet:
             if name in shown:
                 group = self._classes[name]
                 rows = np.flatnonzero(classifier.labels == label)[: min(_SUPPORT_SHOWN, group.limit)]
-                support = _figures([(names[row], name, "support") for row in rows], "support")
-                yield _section(f"Class {name}", group.count, _answers(group), before=support)
+                support = _figures([(names[row], name, "support") for row in rows], "support", self._resize)
+                yield _section(f"Class {name}", group.count, _answers(group, self._resize), before=support)
         if hidden := len(classes) - len(shown):
             yield f"<p>Not shown: the {hidden:,} classes with the fewest images.</p>"
+
+
+def check_sheet_path(path: Path) -> None:
+    """Refuse a place that cannot be written, and a file that is not an earlier contact sheet."""
+    check_writable(path.parent)
+    ours = has_mark(path, _START.replace("\n", r"\r?\n").encode())
+    if path.is_dir() or (path.exists() and path.stat().st_size and not ours):
+        raise InputError(f"{path} exists and is not a contact sheet: move it, or choose another name")
 
 
 def _section(title: str, count: int, items: list[str], tag: str = "div", before: Iterable[str] = ()) -> str:
@@ -133,19 +163,19 @@ def _section(title: str, count: int, items: list[str], tag: str = "div", before:
     return f"<h2><bdi>{_text(title)}</bdi> ({count:,})</h2>{cut}<{tag}>{''.join([*before, *items])}</{tag}>"
 
 
-def _answers(group: _Closest) -> list[str]:
+def _answers(group: _Closest, resize: Resize) -> list[str]:
     cards = [
         (path or "", UNKNOWN, f"{score:.3f}, nearest {best}")
         if label is None
         else (path or "", label, f"{score:.3f}")
         for path, label, best, score in group.in_order()
     ]
-    return _figures(cards, "query")
+    return _figures(cards, "query", resize)
 
 
-def _figures(cards: list[tuple[str, str, str]], kind: str) -> list[str]:
+def _figures(cards: list[tuple[str, str, str]], kind: str, resize: Resize) -> list[str]:
     """Cards are (path, label, remark). An image that is not a file, or no longer one, gets no thumbnail."""
-    pixels, failures = read_batch([path for path, _, _ in cards], _SIDE)
+    pixels, failures = read_batch([path for path, _, _ in cards], resize)
     missing = {failure.position for failure in failures}
     return [
         f'<figure class="{kind}" title="{_text(path)}">{"" if row in missing else _image(pixels[row])}'

@@ -1,20 +1,31 @@
-"""Users' labelled images, embedded and named."""
+"""Users' labelled images, embedded and hashed, and which of them show the same picture."""
 
+import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from hypermix_fast.common.arrays import Floats
 from hypermix_fast.common.errors import InputError
-from hypermix_fast.data import ImageSet, open_classes
+from hypermix_fast.data import ImageSet
 from hypermix_fast.data.episodes import Indices
+from hypermix_fast.data.images.identity import (
+    Hashes,
+    find_among,
+    group_copies,
+    hash_pictures,
+    hashes_from_text,
+)
 from hypermix_fast.data.images.reading import is_path
-from hypermix_fast.engines.engine import Engine, embed_images
-from hypermix_fast.prediction.queries import each_image
+from hypermix_fast.data.sets.hashing import hash_images
+from hypermix_fast.engines.embedding import embed_images
+from hypermix_fast.engines.protocol import Engine
+from hypermix_fast.engines.support import Mask
+from hypermix_fast.prediction.support import Support
 
-MAX_IMAGES_TIMES_CLASSES = 200_000_000  # The head takes the labels as one dense matrix.
+_ROUNDING = 1e-4  # From batch to batch, an image's features move by less than this share of their length.
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,58 +36,111 @@ class Examples:
     labels: Indices
     classes: list[str]
     names: list[str]
+    hashes: Hashes
+
+    @cached_property
+    def pictures(self) -> Indices:
+        """For each row, the first row of its class that is a copy of it or a shot of the same burst."""
+        groups = group_copies(self.hashes)
+        # Where a match spans two classes, as with a fixed camera, the hash is too coarse for these pictures.
+        coarse = np.flatnonzero(np.isin(groups, groups[self.labels != self.labels[groups]]))
+        groups[coarse] = coarse[_group_identical(self.features[coarse])]
+        pairs = groups * len(self.classes) + self.labels
+        _, first, inverse = np.unique(pairs, return_index=True, return_inverse=True)
+        return np.asarray(first[inverse])
+
+    @cached_property
+    def distinct(self) -> Indices:
+        """The rows that count: one for each picture."""
+        return np.unique(self.pictures)
+
+    def fitted(self, engine: Engine, rows: Indices) -> Support:
+        """The support set of these rows."""
+        return Support(engine, self.features[rows], self.labels[rows], self.classes)
+
+    def seen_by(self, engine: Engine) -> Mask:
+        """The rows whose picture the model trained on."""
+        trained = hashes_from_text(engine.history.get("training_images", ""))
+        return np.isin(self.pictures, self.pictures[find_among(self.hashes[:, :1], trained)])
+
+    def identical_to(self, others: "Examples") -> Mask:
+        """The rows that the model sees exactly as it sees one of `others`. This needs no hashes."""
+        count = len(others.features)
+        return _group_identical(np.concatenate([others.features, self.features]))[count:] < count
+
+    def copies_of(self, others: "Examples") -> Mask:
+        """The rows that show one of `others`, perhaps re-encoded or resized."""
+        return find_among(self.hashes[:, :1], others.hashes) | self.identical_to(others)
+
+    def bursts_of(self, others: "Examples") -> Mask:
+        """The rows that are nearly the same shot as one of `others`."""
+        count = len(others.hashes)
+        return group_copies(np.concatenate([others.hashes, self.hashes]))[count:] < count
+
+    def disputed(self) -> list[tuple[int, int]]:
+        """(row, earlier row) for each image that seems to be a copy of one in another class."""
+        return self._across_classes(group_copies(self.hashes[:, :1]))
+
+    def check_labels(self) -> None:
+        """Refuse an image that is in two classes."""
+        for pair in self._across_classes(_group_identical(self.features)):
+            second, first = (f"{self.names[row]} (class {self.classes[self.labels[row]]})" for row in pair)
+            raise InputError(f"{first} and {second} are the same picture: keep it in one class only")
 
     def joined(self, more: "Examples") -> "Examples":
-        """Old rows and classes keep their numbers."""
+        """Add `more` at the end. A picture that it puts in another class leaves its old one."""
         numbers = {name: label for label, name in enumerate(dict.fromkeys(self.classes + more.classes))}
-        _check_size(len(self.names) + len(more.names), len(numbers))
         labels = np.array([numbers[name] for name in more.classes])[more.labels]
-        return Examples(
+        both = Examples(
             np.concatenate([self.features, more.features]),
             np.concatenate([self.labels, labels]),
             list(numbers),
             self.names + more.names,
+            np.concatenate([self.hashes, more.hashes]),
         )
+        count, moved = len(self.names), np.zeros(len(self.names), bool)
+        for groups in (group_copies(both.hashes[:, :1]), _group_identical(both.features)):
+            pairs = groups * len(numbers) + both.labels
+            moved |= np.isin(groups[:count], groups[count:]) & ~np.isin(pairs[:count], pairs[count:])
+        return both.without(np.flatnonzero(moved))
 
     def without(self, rows: Indices) -> "Examples":
-        """A class goes with its last image."""
+        """Remove these rows, and any class that they leave empty."""
         rest = np.delete(np.arange(len(self.names)), rows)
         if not len(rest):
             raise InputError("that would leave the classifier with no support image")
         kept, labels = np.unique(self.labels[rest], return_inverse=True)
-        classes = [self.classes[label] for label in kept]
-        return Examples(self.features[rest], labels, classes, [self.names[row] for row in rest])
+        classes, names = [self.classes[label] for label in kept], [self.names[row] for row in rest]
+        return Examples(self.features[rest], labels, classes, names, self.hashes[rest])
 
-
-def open_support(support: Any, labels: Any = None) -> ImageSet:
-    """Class folders, an ImageSet, images with a label each, or images with one class name for all."""
-    if isinstance(support, ImageSet) or (labels is None and is_path(support)):
-        if labels is not None:
-            raise InputError("an ImageSet has its own labels")
-        images = support if isinstance(support, ImageSet) else open_classes(support)
-    elif labels is None:
-        raise InputError("give the images' labels, or a folder that has a folder for each class")
-    else:
-        sources = list(each_image(support))
-        images = ImageSet.from_arrays(sources, [labels] * len(sources) if np.isscalar(labels) else labels)
-    _check_size(len(images), len(images.classes))
-    return images
+    def _across_classes(self, groups: Indices) -> list[tuple[int, int]]:
+        return [(int(row), int(groups[row])) for row in np.flatnonzero(self.labels != self.labels[groups])]
 
 
 def embed_examples(engine: Engine, images: ImageSet, progress: bool) -> Examples:
-    sources = map(images.store.source, images.rows.tolist())
     names = [
         str(Path(source).absolute()) if is_path(source) else name
-        for source, name in zip(sources, images.names(np.arange(len(images))), strict=True)
+        for source, name in zip(images.sources(), images.names(np.arange(len(images))), strict=True)
     ]
-    return Examples(
-        embed_images(engine, images, progress=progress), images.labels, list(images.classes), names
-    )
+    features, hashes = embed_images(engine, images, progress=progress), hash_images(images, bursts=True)
+    return Examples(features, images.labels, list(images.classes), names, hashes)
 
 
-def _check_size(images: int, classes: int) -> None:
-    if images * classes > MAX_IMAGES_TIMES_CLASSES:
-        raise InputError(
-            f"{images:,} support images times {classes:,} classes is past the limit of "
-            f"{MAX_IMAGES_TIMES_CLASSES:,}: use fewer images a class"
-        )
+def hashes_of_features(features: Floats) -> Hashes:
+    """Stand-ins for the hashes that a format-1 classifier lacks. They match only where features are equal."""
+    _, views, width = hash_pictures(np.zeros((0, 1, 1, 3), np.uint8), bursts=True).shape
+    digests = b"".join(hashlib.shake_128(row.tobytes()).digest(width) for row in features)
+    return np.frombuffer(digests, np.uint8).reshape(-1, 1, width).repeat(views, 1)
+
+
+def _group_identical(features: Floats) -> Indices:
+    """For each row, the first row whose features differ from its own only by rounding."""
+    groups = np.arange(len(features))
+    limits = _ROUNDING * np.linalg.norm(features, axis=1)
+    # Sorted along a direction, equal rows are neighbours. A second direction catches any split by a third.
+    for frequency in (1, 2):
+        order = np.argsort(features @ np.cos(frequency * np.arange(features.shape[1])), kind="stable")
+        apart = np.linalg.norm(np.diff(features[order], axis=0), axis=1) > limits[order[1:]]
+        starts = np.append(True, apart)[: len(order)]
+        groups[order] = np.minimum.reduceat(groups[order], np.flatnonzero(starts))[np.cumsum(starts) - 1]
+    return groups

@@ -1,47 +1,165 @@
-"""Thresholds that training stores in a model, for support sets too small to give their own."""
+"""Scores of known images that training stores in a model, for support sets that cannot estimate their own.
+
+Such a set is too small, or the model trained on its images. Only quantiles and one mean are stored, so a
+model holds no single image's features.
+"""
 
 from typing import Any
 
 import numpy as np
 
 from hypermix_fast.common.arrays import Floats
-from hypermix_fast.data.episodes import EpisodeSampler, Indices
-from hypermix_fast.engines.engine import Engine
+from hypermix_fast.data.episodes import Indices
+from hypermix_fast.engines.protocol import Engine
+from hypermix_fast.prediction.cross_validation import GROWTH
+from hypermix_fast.prediction.scores import Scores
 from hypermix_fast.prediction.support import Support, choose_score
-from hypermix_fast.prediction.threshold import MIN_SHOTS
 
 HISTORY_KEY = "thresholds"
+# The tables under that key: for validation classes, and for held-out images of the training classes.
+VALIDATION, TRAINING = "cases", "training_cases"
+
+Labelled = tuple[Floats, Indices]
 
 _KEEP = (0.001, 0.1, 0.3, 0.5, 0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99, 0.999)
 _WAYS = (1, 2, 5, 10, 20, 50)
-_SCORES = 4000
+_MOST_WAYS = 200
+_SHOTS = (1, 2, 5, 20)
+_SCORES, _QUERIES = 4000, 4  # for each entry of a table, and for each class of an episode
+_SAMPLE = 1000
+_TESTED_CLASSES = 20
 
 
-def measure_fallback(engine: Engine, features: Floats, labels: Indices) -> dict[str, Any]:
-    """What known images score in the smallest episodes. The features [n, D] are of validation classes."""
-    table, classes = engine.encode(features), len(np.unique(labels))
-    cases = []
-    for ways in (ways for ways in _WAYS if ways <= classes):
-        score, by_shots = choose_score(engine, ways), []
-        for shots in range(1, MIN_SHOTS):
-            sampler = EpisodeSampler(labels, n_way=max(2, ways), n_shot=shots, n_query=1, n_unknown=0)
-            episodes = sampler.sample(_SCORES // ways, np.random.default_rng(0))
-            scores, _ = engine.score_episodes(
-                table, episodes.support[:, :ways], episodes.queries[:, :ways], score
-            )
-            by_shots.append(np.quantile(scores, 1 - np.array(_KEEP)).tolist())
-        cases.append({"ways": ways, "score": score, "by_shots": by_shots})
-    return {"image_size": engine.image_size, "keep": list(_KEEP), "cases": cases}
+def measure_fallback(
+    engine: Engine,
+    features: Floats,
+    labels: Indices,
+    trained: Labelled | None = None,
+    held_out: Labelled | None = None,
+) -> dict[str, Any]:
+    """Measure what known images score, by the number of classes and of shots.
+
+    Args:
+        engine: Runs the trained head.
+        features: Features [n, D] of validation images that the model never trained on.
+        labels: Their classes [n].
+        trained: The features and classes of images that the model trained on.
+        held_out: The same for other images of those classes, with the same class numbers.
+    """
+    unit = _unit(features)
+    stored: dict[str, Any] = {"image_size": engine.image_size, "keep": list(_KEEP)}
+    stored |= {"mean": unit.mean(0).round(5).tolist(), "variance": float(unit.var(0).sum())}
+    stored[VALIDATION] = _measure(engine, (features, labels), None)
+    if trained and held_out:
+        stored[TRAINING] = _measure(engine, trained, held_out)
+    return stored
 
 
-def stored_threshold(support: Support, keep: float) -> float | None:
-    """The model's threshold for the nearest number of ways, if it has one for this score and image size."""
+def stored_cases(support: Support, table: str) -> list[dict[str, Any]]:
+    """The entries of one of the model's tables that are for this score and image size."""
     stored = support.engine.history.get(HISTORY_KEY)
     if not stored or stored["image_size"] != support.engine.image_size:
-        return None
-    cases = [case for case in stored["cases"] if case["score"] == support.score]
-    if not cases:
+        return []
+    return [case for case in stored.get(table, ()) if case["score"] == support.score]
+
+
+def stored_scores(support: Support, table: str, sizes: Indices | None = None) -> Scores | None:
+    """The stored scores for the nearest number of classes, with `sizes` shots or else the support's."""
+    if not (cases := stored_cases(support, table)):
         return None
     case = min(cases, key=lambda case: abs(np.log(case["ways"] / support.ways)))
-    by_shots = np.array([np.interp(keep, stored["keep"], values) for values in case["by_shots"]])
-    return float(by_shots[support.without_copies()[0].sizes - 1].mean())
+    by_shots = np.array(case["by_shots"])
+    measured = -(np.array(_SHOTS[: len(by_shots)], float) ** -GROWTH)
+    wanted = -((support.sizes if sizes is None else sizes) ** -GROWTH)
+    # A line through the two nearest numbers of shots, which also reaches past the largest.
+    low = (np.searchsorted(measured, wanted) - 1).clip(0, len(measured) - 2)
+    along = ((wanted - measured[low]) / (measured[low + 1] - measured[low]))[:, None]
+    quantiles = np.sort((by_shots[low] + along * (by_shots[low + 1] - by_shots[low])).mean(0))
+    shares = 1 - np.array(support.engine.history[HISTORY_KEY]["keep"][::-1])
+    return Scores.of(np.interp(np.arange(1, _SAMPLE) / _SAMPLE, shares, quantiles))
+
+
+def looks_like_validation(support: Support) -> bool:
+    """Whether the support images are of the kind that the model's validation images were.
+
+    Each limit is wider for fewer classes, whose mean is noisier. They were chosen so that CIFAR-FS's
+    validation classes pass, and digits and steel surfaces do not.
+    """
+    if is_other_kind(support):
+        return False
+    # The second image of each class, against the first, shows directly what a known image scores.
+    second = support.places == 1
+    if not second.any():
+        return True
+    known = support.held_out([support.places == 0], [second])
+    return abs(_distance(support, known, np.array([1]))) <= 0.4 + 2 / float(np.sqrt(len(known)))
+
+
+def is_other_kind(support: Support) -> bool:
+    """Whether the images lie far from the validation set, or the model cannot tell their classes apart."""
+    stored = support.engine.history[HISTORY_KEY]
+    if "mean" in stored:  # Format 1 has none.
+        away = np.square(_unit(support.features).mean(0) - stored["mean"]).sum()
+        if away > (0.2 + 1.3 / support.ways) * stored["variance"]:
+            return True
+    if support.ways < 2 + (support.score != "top_logit"):
+        return False
+    # Against the other classes, a class's images are unknowns, and should score below known images.
+    asked = support.labels == np.arange(min(support.ways, _TESTED_CLASSES))[:, None]
+    return _distance(support, support.held_out(~asked, asked), support.sizes) > 1.5 / len(asked) ** 0.5
+
+
+def _distance(support: Support, scores: Floats, sizes: Indices) -> float:
+    """How many standard deviations the mean of `scores` lies above the validation images' mean score."""
+    known = stored_scores(support, VALIDATION, sizes)
+    assert known
+    return float((scores.mean() - known.values.mean()) / max(known.values.std(), 1e-12))
+
+
+def _measure(engine: Engine, shown: Labelled, asked: Labelled | None) -> list[dict[str, Any]]:
+    """Score episodes whose support is from `shown`, and whose queries are from `asked` or else `shown`."""
+    rng = np.random.default_rng(0)
+    parts = [shown] if asked is None else [shown, asked]
+    spare = asked is None  # A class then keeps an image back to be its query.
+    numbers, counts = np.unique(shown[1], return_counts=True)
+    classes = np.intersect1d(numbers[counts >= 2 + spare], parts[-1][1])
+    if not len(classes):
+        return []
+    classes = rng.permutation(classes)[:_MOST_WAYS]
+    table = engine.encode(np.concatenate([features for features, _ in parts]))
+    rows, starts, sizes = _shuffled(shown[1], classes, rng)
+    query_rows, query_starts, query_sizes = _shuffled(parts[-1][1], classes, rng)
+    cases = []
+    for ways in sorted({min(ways, len(classes)) for ways in (*_WAYS, _MOST_WAYS)}):
+        score, by_shots = choose_score(engine, ways), []
+        for shots in (shots for shots in _SHOTS if shots <= np.median(sizes) - spare):
+            every = np.tile(np.arange(len(classes)), (_SCORES // _QUERIES // ways, 1))
+            chosen = rng.permuted(every, axis=1)[:, :ways, None]
+            # The support is a run of a class's shuffled images. A small class repeats its images.
+            size, shape = sizes[chosen], (*chosen.shape[:2], _QUERIES)
+            first, used = rng.integers(size), np.minimum(shots, size - spare)
+            support = rows[starts[chosen] + (first + np.arange(shots) % used) % size]
+            if spare:
+                queries = rows[starts[chosen] + (first + rng.integers(used, size, shape)) % size]
+            else:
+                places = rng.integers(0, query_sizes[chosen], shape)
+                queries = len(shown[1]) + query_rows[query_starts[chosen] + places]
+            scores, _ = engine.score_episodes(table, support, queries.reshape(len(queries), -1), score)
+            by_shots.append(np.quantile(scores, 1 - np.array(_KEEP)).tolist())
+        cases.append({"ways": ways, "score": score, "by_shots": by_shots})
+    return cases
+
+
+def _shuffled(
+    labels: Indices, classes: Indices, rng: np.random.Generator
+) -> tuple[Indices, Indices, Indices]:
+    """The rows by class, shuffled within each, and the start and the length of each of `classes`."""
+    rows = np.lexsort([rng.random(len(labels)), labels])
+    starts, ends = (np.searchsorted(labels[rows], classes, side) for side in ("left", "right"))
+    return rows, starts, ends - starts
+
+
+def _unit(features: Floats) -> Floats:
+    return np.asarray(
+        features / np.linalg.norm(features.astype(np.float64), axis=1, keepdims=True).clip(1e-12)
+    )

@@ -13,54 +13,99 @@ from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.files import StrPath, write_json
 from hypermix_fast.common.outputs import CONFIG, EXAMPLES, claim
 from hypermix_fast.data.episodes import Indices
-from hypermix_fast.engines.engine import Engine
+from hypermix_fast.data.images.reading import is_path
 from hypermix_fast.engines.onnx import folder as exported
+from hypermix_fast.engines.protocol import Engine
 from hypermix_fast.models.config import check_header, header
-from hypermix_fast.prediction.support import Support
+from hypermix_fast.prediction.examples import Examples, hashes_of_features
+from hypermix_fast.prediction.state import State
+from hypermix_fast.prediction.threshold import ORIGINS, Threshold
 
+_ARRAYS = ("features", "labels", "probe_features", "probe_logits")
+_ARRAYS_SINCE_FORMAT_2 = ("hashes", "counted", "in_home")
 _PROBES = 4
-_TOLERANCE = 5e-3  # Another device's rounding passes, and other weights do not.
+_TOLERANCE = 5e-3  # wide enough for another device's rounding, and too narrow for other weights
 
 
-def write_classifier(folder: StrPath, support: Support, settings: dict[str, Any], overwrite: bool) -> None:
-    text = json.dumps(header("classifier") | settings | {"image_size": support.engine.image_size})
+def is_saved_classifier(model: object) -> bool:
+    """Whether `model` is the folder of a saved classifier."""
+    return is_path(model) and Path(str(model), EXAMPLES).is_file()
+
+
+def write_classifier(folder: StrPath, state: State, overwrite: bool) -> None:
+    engine, examples = state.support.engine, state.examples
+    # A classifier gets shared, so it does not give away the name of its author's home folder.
+    paths, home = list(map(Path, examples.names)), Path.home()
+    in_home = [path.is_relative_to(home) for path in paths]
+    names = [
+        path.relative_to(home).as_posix() if inside else name
+        for name, path, inside in zip(examples.names, paths, in_home, strict=True)
+    ]
+    value, source, origin = state.threshold
+    config = header("classifier") | {"classes": examples.classes, "names": names}
+    config |= {"image_size": engine.image_size, "score": state.support.score, "keep": state.keep}
+    config |= {"threshold": value, "threshold_source": source, "threshold_origin": origin}
     with claim(folder) as output:
         output.check((CONFIG, EXAMPLES), overwrite=overwrite)
-        probes = _probe_features(support.engine)
+        probes = _probe_features(engine)
         with output.replace(last=EXAMPLES) as scratch:
-            _copy_model(support.engine, scratch)
+            # The model is copied, as a path or a timm name could mean other weights later, or none.
+            _copy_model(engine, scratch)
             np.savez(
                 scratch / EXAMPLES,
-                config=np.frombuffer(text.encode(), np.uint8),
-                features=support.features,
-                labels=support.labels,
+                config=np.frombuffer(json.dumps(config).encode(), np.uint8),
+                features=examples.features,
+                labels=examples.labels,
+                hashes=examples.hashes,
+                counted=state.counted,
+                in_home=in_home,
                 probe_features=probes,
-                probe_logits=_probe_logits(support.engine, probes, support.features),
+                probe_logits=_probe_logits(engine, probes, examples.features),
             )
 
 
 def read_classifier(folder: StrPath) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings and the arrays."""
     path = Path(folder) / EXAMPLES
-    if not path.is_file():
+    if not is_saved_classifier(folder):
         raise InputError(f"{folder} is not a saved classifier: it has no {EXAMPLES}")
-    try:
-        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
-            config = json.loads(file["config"].tobytes())
-            arrays = {name: file[name] for name in ("features", "labels", "probe_features", "probe_logits")}
-    except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path} is truncated or damaged: {error}") from error
-    return check_header(config, path, "classifier"), arrays
+    with path.open("rb") as stream:
+        try:
+            with np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
+                if file.zip.testzip():
+                    raise zipfile.BadZipFile("a checksum is wrong")
+                config = check_header(json.loads(file["config"].tobytes()), path, "classifier")
+                names = _ARRAYS + (_ARRAYS_SINCE_FORMAT_2 if config["format"] > 1 else ())
+                return config, {name: file[name] for name in names}
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:  # A damaged zip file can raise nearly anything.
+            raise InputError(f"{path} is truncated or damaged: {error}") from error
 
 
-def check_same_model(engine: Engine, arrays: dict[str, Any], folder: StrPath) -> None:
-    """Go by what the model computes, so that a copy or an fp32 export of it passes."""
-    features, probes = arrays["features"], arrays["probe_features"]
+def restore_state(engine: Engine, config: dict[str, Any], arrays: dict[str, Any], folder: StrPath) -> State:
+    """Rebuild what was saved, once `engine` has computed what the saved model did. An fp32 export passes."""
+    features, probes, names = arrays["features"], arrays["probe_features"], config["names"]
     if not (
         _close(_probe_features(engine), probes)
         and _close(_probe_logits(engine, probes, features), arrays["probe_logits"])
     ):
         raise InputError(f"the classifier in {folder} was fitted with a different model: fit it again")
+    if config["format"] == 1:  # Every image counted, copies too.
+        hashes, counted = hashes_of_features(features), np.arange(len(features))
+    else:
+        hashes, counted = arrays["hashes"], arrays["counted"]
+        for row in np.flatnonzero(arrays["in_home"]):
+            names[row] = str(Path.home() / names[row])
+    examples = Examples(features, arrays["labels"], config["classes"], names, hashes)
+    support, source = examples.fitted(engine, counted), config["threshold_source"]
+    if support.score != config["score"]:
+        raise InputError(
+            f"the classifier in {folder} scores by {config['score']}, and this model by {support.score}, so "
+            "its threshold would not hold: fit it again"
+        )
+    threshold = Threshold(config["threshold"], source, config.get("threshold_origin", ORIGINS[source]))
+    return State(examples, counted, support, config["keep"], threshold)
 
 
 def _copy_model(engine: Any, folder: Path) -> None:
@@ -73,8 +118,7 @@ def _copy_model(engine: Any, folder: Path) -> None:
             shutil.copyfile(engine.folder / name, folder / name)
         write_json(folder / CONFIG, engine.config | {"files": files})
     elif hasattr(engine, "backbone"):
-        from hypermix_fast.models.hypermix import HyperMix
-        from hypermix_fast.models.saving import write_model
+        from hypermix_fast.models.hypermix import HyperMix, write_model
 
         model = HyperMix(engine.backbone, engine.head, engine.default_score)
         model.history = engine.history

@@ -1,117 +1,129 @@
-"""The score that a given share of known images reach, estimated from the support set alone.
+"""Choosing a threshold from scores of images that nothing has learned from."""
 
-Each support image is scored against the rest. Those scores are too low, because its class is then one image
-short, so a second image is left out as well and the trend is carried forward to the full class.
-"""
+import math
+from typing import NamedTuple
 
 import numpy as np
 
-from hypermix_fast.common.arrays import Floats
-from hypermix_fast.data.episodes import Indices
-from hypermix_fast.prediction.support import MAX_FOLDS, Support
+from hypermix_fast.common.errors import InputError
+from hypermix_fast.engines.support import Mask
+from hypermix_fast.prediction import fallback
+from hypermix_fast.prediction.cross_validation import MIN_SHOTS, cross_validate
+from hypermix_fast.prediction.fallback import TRAINING, VALIDATION, stored_cases, stored_scores
+from hypermix_fast.prediction.scores import Scores
+from hypermix_fast.prediction.support import Support
 
-MIN_SHOTS = 3  # one to hold out, one more to leave out, and one to stay
+DEFAULT_KEEP = 0.9
 
-_ENOUGH_SCORES = 2000
-_SECOND_FOLDS = 4
-_GROUPS = 4
-# These four were chosen on CIFAR-FS's training and validation classes.
-_GROWTH = 0.5  # The mean score is close to linear in shots ** -_GROWTH.
-_NOISE = 2.5  # Carrying scores forward magnifies their noise, so more of it is taken out than is measured.
-_FEW = 5.0  # A handful of images that score one another spread too little: by half the variance at this many.
-_TAIL = 0.5  # Below the lowest score, the share of images falls by e in this many standard deviations.
+# How each source of a threshold is told to users, after "the threshold was".
+ORIGINS = {
+    "support": "estimated from the support set",
+    "model": "measured by training on its validation classes, as the support set is too small",
+    "given": "given",
+    "calibrated": "calibrated on examples",
+}
+
+_ENOUGH_UNSEEN = 20  # With fewer unseen support images, the scores that training stored make up the rest.
+_MEMORISED = 0.75  # An estimate that keeps under this share of its aim among validation images is too high.
+_OTHER_WAYS = (
+    "calibrate on other images of the classes (--known), give a threshold (--threshold), "
+    "or label every image and see the scores (--keep 1)"
+)
 
 
-def support_threshold(support: Support, keep: float) -> float | None:
-    """The threshold that keeps `keep` of new images, with all classes equally likely.
+class Threshold(NamedTuple):
+    """`source` is a key of `ORIGINS`, and `origin` says more, in words."""
 
-    None if no class has `MIN_SHOTS` different images.
-    """
-    support, _ = support.without_copies()
-    large = support.sizes >= MIN_SHOTS
-    if not large.any():
-        return None
-    rows, scores = _full_size_scores(support)
-    labels = support.labels[rows]
-    weights = 1 / np.bincount(labels)[labels] / large.sum()
-    count = 1 / np.square(weights).sum()
-    groups = [(scores, large.mean())]
-    # A class of one or two cannot test itself, so the larger classes stand in, cut down to its size.
-    for shots in range(1, MIN_SHOTS):
-        if share := np.mean(support.sizes == shots):
-            groups.append((_cut_down_scores(support, rows, shots), share))
-    return keeping(
-        np.concatenate([_widened(part, weights, count) for part, _ in groups]),
-        keep,
-        np.concatenate([weights * share for _, share in groups]),
-        count,
+    value: float
+    source: str
+    origin: str
+
+    @staticmethod
+    def of(value: float, source: str, remark: str = "") -> "Threshold":
+        return Threshold(float(value), source, ORIGINS[source] + remark)
+
+
+def check_threshold_options(keep: float | None, threshold: float | None) -> None:
+    """Refuse a `keep` or a `threshold` that makes no sense, and the two together."""
+    if keep is not None and threshold is not None:
+        raise InputError("a threshold cannot go with keep, which estimates one: give only one of them")
+    if keep is not None and not 0 < keep <= 1:
+        raise InputError(f"keep is a share above 0 and at most 1, such as 0.9, not {keep}")
+    if threshold is not None and math.isnan(threshold):
+        raise InputError("the threshold must be a number, not NaN")
+
+
+def estimate_threshold(support: Support, keep: float, seen: Mask | None = None) -> Threshold:
+    """The threshold that keeps `keep` of new known images. The model trained on the `seen` rows."""
+    if keep == 1:
+        return Threshold.of(-math.inf, "given")
+    if seen is not None and seen.any():
+        return _for_seen_images(support, keep, seen)
+    scores = cross_validate(support)
+    if scores is None:
+        return Threshold.of(_for_tiny_set(support).threshold(keep), "model")
+    value = scores.threshold(keep)
+    if "training_images" in support.engine.history:
+        return Threshold.of(value, "support")
+    return _unless_memorised(support, keep, value)
+
+
+def _for_seen_images(support: Support, keep: float, seen: Mask) -> Threshold:
+    """The model's training images score far above new ones, so their own scores are never used."""
+    own = cross_validate(support, ~seen)
+    table = TRAINING if stored_cases(support, TRAINING) else VALIDATION
+    # The part of each class that needs stored scores: its seen part, unless unseen images stand in for that.
+    needs = np.bincount(support.labels, seen) / support.sizes
+    if own:
+        needs[needs < 1] *= max(0.0, 1 - np.count_nonzero(~seen) / _ENOUGH_UNSEEN)
+    share = float(needs.mean()) if own else 1.0
+    stored = stored_scores(support, table, support.sizes[needs > 0]) if share else None
+    reason = f"the model trained on {seen.sum():,} of the {len(seen):,} support images"
+    if own and (not stored or share < 0.5):
+        scores = own.mixed(stored, share) if stored else own
+        return Threshold.of(scores.threshold(keep), "support", f", without scoring some images: {reason}")
+    if not stored:
+        raise InputError(
+            f"no threshold can be estimated: {reason}, which score higher than new images will, and it "
+            f"stores no scores of other images at this image size. Add images that it has not seen, "
+            f"{_OTHER_WAYS}"
+        )
+    images = "held-out images of its classes" if table == TRAINING else "its validation classes"
+    scores = own.mixed(stored, share) if own else stored
+    return Threshold(scores.threshold(keep), "model", f"measured by training on {images}, as {reason}")
+
+
+def _for_tiny_set(support: Support) -> Scores:
+    """The scores of the validation classes, where they hold."""
+    history, stored = support.engine.history, stored_scores(support, VALIDATION)
+    # Numbers are left out, as each split of a data set may number its own classes from 0.
+    trained = {name for name in history.get("training_classes", ()) if not name.isdecimal()}
+    if not stored:
+        problem = "the model stores none for this image size and score"
+    elif support.ways > (most := max(case["ways"] for case in stored_cases(support, VALIDATION))):
+        problem = f"the model's own was measured on at most {most:,} classes, not {support.ways:,}"
+    elif not fallback.looks_like_validation(support):
+        problem = "the model's own was measured on another kind of image"
+    elif trained.issuperset(history.get("validation_classes") or [None]) and trained.isdisjoint(
+        support.classes
+    ):
+        problem = "the model's own was measured on the classes that it trained on, and these are others"
+    else:
+        return stored
+    raise InputError(
+        f"the support set is too small to set a threshold: no class has {MIN_SHOTS} different images (copies "
+        f"and nearly equal shots count once), and {problem}. Add images, {_OTHER_WAYS}"
     )
 
 
-def keeping(scores: Floats, keep: float, weights: Floats | None = None, count: float | None = None) -> float:
-    """The value that a further score passes with probability `keep`, from `count` independent ones.
-
-    On average the i-th lowest of n has i / (n + 1) below it, so a plain quantile would keep too few.
-    """
-    order = np.argsort(scores)
-    values = scores[order].astype(np.float64)
-    shares = np.full(len(order), 1 / len(order)) if weights is None else weights[order]
-    count = count or len(order)
-    below = ((np.cumsum(shares) - shares / 2) * count + 0.5) / (count + 1)
-    beyond = max(0.0, np.log(below[0] / (1 - keep))) - max(0.0, np.log((1 - below[-1]) / keep))
-    return float(np.interp(1 - keep, below, values) - _TAIL * np.sqrt(_variance(values, shares)) * beyond)
-
-
-def _full_size_scores(support: Support) -> tuple[Indices, Floats]:
-    """Some or all rows of the large classes, and what each would score if its class were whole without it."""
-    sizes, folds = support.sizes[support.labels], support.folds()
-    large = sizes >= MIN_SHOTS
-    rounds = 1 + np.searchsorted(np.cumsum(np.bincount(folds[large]))[:-1], _ENOUGH_SCORES)
-    turns = np.arange(rounds)[:, None]
-    asked = (folds == turns) & large
-    rows = np.nonzero(asked)[1]
-    once = np.concatenate(list(support.held_out(~asked, asked)))
-
-    # A class with too few folds for a shift would lose nothing more, so it repeats an earlier shift.
-    others = np.minimum(sizes, MAX_FOLDS) - 1
-    shifts = [1 + shift % others.clip(1) for shift in range(min(_SECOND_FOLDS, others.max()))]
-    fewer = [asked | (support.folds(shift) == turns) & large for shift in shifts]
-    scored = support.held_out(~np.concatenate(fewer), np.tile(asked, (len(fewer), 1)))
-    twice = np.concatenate(list(scored)).reshape(len(fewer), -1).astype(np.float64)
-
-    whole = sizes[rows].astype(np.float64)
-    fold = whole / (others[rows] + 1)
-
-    def last_step(power: float) -> Floats:
-        """The step from one fold short to whole, as a share of the step before it."""
-        at = [(whole - missing * fold) ** -power for missing in range(3)]
-        return np.asarray((at[1] - at[0]) / (at[2] - at[1]))
-
-    scores = once + last_step(_GROWTH) * (once - twice.mean(0))
-    # The noise of a class's mean falls as 1 / shots, and `twice` shows how much one fold adds.
-    excess, spread = np.mean(last_step(1) * twice.var(0)), scores.var()
-    shrink = np.sqrt(spread / (spread + _NOISE * excess)) if spread else 1.0
-    return rows, scores.mean() + shrink * (scores - scores.mean())
-
-
-def _cut_down_scores(support: Support, rows: Indices, shots: int) -> Floats:
-    """The score of each of `rows` against only `shots` other images of its class."""
-    sizes, folds = support.sizes[support.labels], support.folds()
-    # The classes take turns in groups, so that most rivals keep their size.
-    groups = np.cumsum(support.sizes >= MIN_SHOTS)[support.labels] % _GROUPS
-    turns, cut = np.unique(np.stack([folds[rows], groups[rows]]), axis=1)[..., None]
-    chosen = (groups == cut) & (sizes >= MIN_SHOTS)
-    asked = chosen & (folds == turns)
-    kept = ~chosen | ((support.places - turns - 1) % sizes < shots)
-    scores = np.empty(len(sizes))
-    scores[np.nonzero(asked)[1]] = np.concatenate(list(support.held_out(kept, asked)))
-    return scores[rows]
-
-
-def _widened(scores: Floats, weights: Floats, count: float) -> Floats:
-    mean = weights @ scores
-    return np.asarray(mean + np.sqrt(1 + (_FEW / count) ** 2) * (scores - mean))
-
-
-def _variance(values: Floats, weights: Floats) -> float:
-    return float(weights @ np.square(values - weights @ values))
+def _unless_memorised(support: Support, keep: float, value: float) -> Threshold:
+    """A format-1 model records only its training classes, so seen images must be told by their scores."""
+    if set(support.engine.history.get("training_classes", ())).isdisjoint(support.classes):
+        return Threshold.of(value, "support")
+    stored = stored_scores(support, VALIDATION)
+    if stored and np.mean(stored.values >= value) < _MEMORISED * keep and not fallback.is_other_kind(support):
+        reason = "the support images score as if the model had trained on them"
+        return Threshold(
+            stored.threshold(keep), "model", f"measured by training on its validation set, as {reason}"
+        )
+    return Threshold.of(value, "support", ". It is too high if the model trained on these very images")

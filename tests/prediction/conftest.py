@@ -13,7 +13,7 @@ COLOURS = {"red": (220, 40, 40), "green": (40, 220, 40), "blue": (40, 40, 220), 
 def _pictures(colour, count, seed=0):
     """Noisy squares of one colour, which any random network tells from the others."""
     rng = np.random.default_rng([seed, *COLOURS[colour]])
-    pixels = COLOURS[colour] + rng.normal(0, 8, (count, 1, 1, 3)) + rng.normal(0, 8, (count, SIZE, SIZE, 3))
+    pixels = COLOURS[colour] + rng.normal(0, 8, (count, 1, 1, 3)) + rng.normal(0, 24, (count, SIZE, SIZE, 3))
     return pixels.clip(0, 255).astype(np.uint8)
 
 

@@ -11,7 +11,6 @@ from PIL import Image
 
 import hypermix_fast as hm
 from hypermix_fast import FewShotClassifier, InputError
-from hypermix_fast.prediction import examples
 from tests import tiny
 
 
@@ -111,12 +110,6 @@ def test_a_change_that_fails_changes_nothing(model, pictures):
         with pytest.raises(InputError, match=message):
             change()
         assert (classifier.threshold, classifier.names) == before
-
-
-def test_too_large_a_support_set_is_refused(model, support, monkeypatch):
-    monkeypatch.setattr(examples, "MAX_IMAGES_TIMES_CLASSES", 44)
-    with pytest.raises(InputError, match="15 support images times 3 classes is past the limit of 44"):
-        FewShotClassifier(model).fit(support)
 
 
 def test_bad_images_are_named_and_the_rest_answered(classifier, support, queries):

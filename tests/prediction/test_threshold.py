@@ -11,9 +11,10 @@ from hypermix_fast.data import synthetic_images
 from hypermix_fast.engines.torch_engine import TorchEngine
 from hypermix_fast.models.heads import CosineHead
 from hypermix_fast.prediction.calibration import calibrate_scores
-from hypermix_fast.prediction.fallback import HISTORY_KEY, measure_fallback, stored_threshold
+from hypermix_fast.prediction.fallback import HISTORY_KEY, measure_fallback
+from hypermix_fast.prediction.scores import Scores
 from hypermix_fast.prediction.support import Support
-from hypermix_fast.prediction.threshold import keeping, support_threshold
+from hypermix_fast.prediction.threshold import estimate_threshold
 
 DIM = 64
 DIGITS = load_digits()
@@ -39,13 +40,18 @@ def digits(rng, sizes):
     return DIGITS.data[np.concatenate(rows)].astype(np.float32), np.repeat(np.arange(len(sizes)), sizes)
 
 
-def mean_kept(draw, sizes, scorer, keep=0.9, estimate=support_threshold):
+def mean_kept(draw, sizes, scorer, keep=0.9):
     rng, shares, sizes = np.random.default_rng(0), [], np.array(sizes)
     for _ in range(np.clip(1200 // sizes.sum(), 12, 200)):
         features, labels = draw(rng, sizes + 30)
         shot = np.arange(len(labels)) - np.searchsorted(labels, labels) < sizes[labels]
         support = Support(scorer, features[shot], labels[shot])
-        shares.append(np.mean(support.classify(features[~shot])[0] >= estimate(support, keep)))
+        shares.append(
+            np.mean(
+                support.score_features(features[~shot], support.score)[0]
+                >= estimate_threshold(support, keep).value
+            )
+        )
     return np.mean(shares)
 
 
@@ -71,26 +77,19 @@ def test_keeps_other_shares(keep, within):
     assert mean_kept(clouds, [5] * 10, engine(), keep) == pytest.approx(keep, abs=within)
 
 
-def test_a_large_support_set_takes_a_few_episodes(monkeypatch):
-    scorer, episodes = engine(), []
-    run = scorer.score_episodes
-    monkeypatch.setattr(scorer, "score_episodes", lambda *args: episodes.append(len(args[1])) or run(*args))
+def test_a_large_support_set_is_refitted_only_a_few_times(monkeypatch):
+    fits, fit = [], Support._fit
+    monkeypatch.setattr(Support, "_fit", lambda *args: fits.append(1) or fit(*args))
     for sizes in ([3] * 1000, [5000] * 2):
-        assert np.isfinite(support_threshold(Support(scorer, *clouds(np.random.default_rng(0), sizes)), 0.9))
-    assert sum(episodes) <= 26
-
-
-def test_copies_of_an_image_count_once():
-    features, labels = clouds(np.random.default_rng(0), [4, 5])
-    doubled = Support(engine(), np.repeat(features, 2, 0), np.repeat(labels, 2))
-    assert support_threshold(doubled, 0.9) == support_threshold(Support(engine(), features, labels), 0.9)
-    assert support_threshold(Support(engine(), features[[0, 0, 1]], labels[:3]), 0.9) is None
+        support = Support(engine(), *clouds(np.random.default_rng(0), sizes))
+        assert np.isfinite(estimate_threshold(support, 0.9).value)
+    assert 0 < len(fits) <= 26
 
 
 def test_the_quantile_is_for_a_further_score():
     scores = np.random.default_rng(0).normal(size=30)
-    assert keeping(scores, 0.8) == pytest.approx(np.quantile(scores, 0.2, method="weibull"))
-    falling = [keeping(scores, keep) for keep in (1e-4, 0.01, 0.5, 0.99, 0.9999)]
+    assert Scores.of(scores).threshold(0.8) == pytest.approx(np.quantile(scores, 0.2, method="weibull"))
+    falling = [Scores.of(scores).threshold(keep) for keep in (1e-4, 0.01, 0.5, 0.99, 0.9999)]
     assert (np.diff(falling) < 0).all()
 
 
@@ -107,7 +106,7 @@ def test_calibration_finds_the_best_point_of_the_roc_curve(seed):
 def test_a_stored_threshold_keeps_nine_in_ten_of_like_data(sizes):
     scorer = engine()
     scorer.history = {HISTORY_KEY: measure_fallback(scorer, *clouds(np.random.default_rng(1), [20] * 60))}
-    assert 0.87 <= mean_kept(clouds, sizes, scorer, estimate=stored_threshold) <= 0.93
+    assert 0.87 <= mean_kept(clouds, sizes, scorer) <= 0.93
 
 
 def test_training_stores_the_threshold_that_a_tiny_support_set_uses(make_model, tmp_path):
