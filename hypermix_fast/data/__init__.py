@@ -4,8 +4,9 @@ from hypermix_fast.data.images.batches import ImageBatch, read_images, stream_im
 from hypermix_fast.data.images.failures import Failure
 from hypermix_fast.data.images.reading import ImageSource, read_image
 from hypermix_fast.data.images.resizing import RESIZE_RULE, Resize
-from hypermix_fast.data.sets.folders import find_images, open_classes
+from hypermix_fast.data.sets.folders import open_classes
 from hypermix_fast.data.sets.image_set import ImageSet
+from hypermix_fast.data.sets.listing import find_images
 from hypermix_fast.data.sets.queries import each_image
 from hypermix_fast.data.sets.splits import DataSource, open_split, open_training
 from hypermix_fast.data.sets.support import open_support

@@ -100,7 +100,8 @@ def test_torch_datasets(noise):
     pixels, labels = noise(100, 8, 8, 3), [1, 0] * 50
     expected = np.concatenate([pixels[1::2], pixels[::2]])
     listed, misleading = Pairs(pixels, labels, labels), Pairs(pixels, labels, sorted(labels))
-    assert open_split(listed).classes == ["cat", "dog"] and listed.reads <= 16
+    # 16 reads check the listed labels, and 16 look for random transforms.
+    assert open_split(listed).classes == ["cat", "dog"] and listed.reads <= 32
     assert open_split(torch.utils.data.Subset(listed, [0, 2])).classes == ["dog"]
     tensors = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255, torch.tensor(labels)
     for data in (listed, misleading, listed.items, tensors, torch.utils.data.TensorDataset(*tensors)):

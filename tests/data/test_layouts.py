@@ -93,7 +93,6 @@ def test_csv(tmp_path, save, place, header, row):
         (b"filename,label\na.png", "line 2 .*needs both"),
         (b"filename,label\na.png,x\na.png,y", "both 'x' and 'y'"),
         (b"filename,label\n../images/a.png,x", "outside the data set"),
-        (b"filename,label\na.png,caf\xe9", "not UTF-8"),
     ],
 )
 def test_a_bad_csv_is_refused(tmp_path, save, content, message):

@@ -42,7 +42,7 @@ def test_a_class_named_train_is_not_a_split(folders):
     [
         (("train/a", "val/b"), "has no test split, only train and val"),
         (("train/a", "val/b", "valid/c"), "are the val split"),
-        (("train/a", "novel/b"), "both the split 'train' and the folder 'novel'"),
+        (("train/a", "other/b"), "both the split 'train' and the folder 'other'"),
     ],
 )
 def test_doubtful_split_folders_are_refused(folders, names, message):

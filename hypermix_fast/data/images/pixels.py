@@ -31,18 +31,21 @@ def check_not_features(array: Any) -> None:
     Neighbouring columns of a picture are much more alike than distant ones. Those of features are not.
     """
     shape = tuple(array.shape)
-    if len(shape) not in (1, 2) or 0 in shape or (values := as_array(array)).dtype.kind != "f":
+    if len(shape) not in (1, 2) or 0 in shape:
         return
-    if len(shape) == 2:
-        if shape[0] == shape[1] or shape[1] < _FEWEST_FEATURES:
-            return
+    values = as_array(array)
+    if len(shape) == 1 and values.dtype.kind in "iuf":
+        raise InputError(
+            f"an array of shape {shape} is not an image. This call takes images, not features; "
+            "pass the content of an image file as bytes"
+        )
+    if values.dtype.kind == "f" and shape[0] != shape[1] >= _FEWEST_FEATURES:
         near, far = (np.abs(values - np.roll(values, step, 1)).mean() for step in (1, shape[1] // 2))
-        if not near > _UNRELATED * far:
-            return
-    raise InputError(
-        f"an array of {values.dtype} with shape {shape} looks like features, and this call takes images. "
-        "If it is one grey image, pass it with a channel axis, as [H, W, 1]"
-    )
+        if near > _UNRELATED * far:
+            raise InputError(
+                f"an array of {values.dtype} with shape {shape} looks like features, and this call takes "
+                "images. If it is one grey image, pass it with a channel axis, as [H, W, 1]"
+            )
 
 
 def channels_last(images: NDArray[Any]) -> NDArray[Any]:

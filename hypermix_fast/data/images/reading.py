@@ -82,6 +82,16 @@ def encoded_bytes(source: Any) -> bytes:
     return data
 
 
+def snapshot(source: ImageSource) -> ImageSource:
+    """The image as it is now, safe from a caller that refills its buffer or closes its file."""
+    if is_array(source):
+        return as_array(source).copy()
+    if isinstance(source, Image.Image):
+        # One that was opened from a file is no buffer, and a copy would lose the tags that give its depth.
+        return source if source.format else source.copy()
+    return encoded_bytes(source) if is_encoded(source) else source
+
+
 def read_pixels(source: ImageSource, resize: Resize) -> Pixels:
     """The pixels of `read_image`. An error gives only the reason, and the caller names the source."""
     try:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from hypermix_fast.common.errors import InputError
-from hypermix_fast.common.files import atomic
+from hypermix_fast.common.files import atomic, clear_scratch
 from hypermix_fast.data.images.pixels import Pixels
 
 _VARIABLE = "HYPERMIX_FAST_CACHE"
@@ -25,6 +25,7 @@ def cache_folder(name: str) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}. Set {_VARIABLE}") from error
+    clear_scratch(folder)  # What a killed run left behind.
     return folder
 
 
@@ -71,10 +72,12 @@ def mapped(
             scratch.flush()
             return np.memmap(scratch, np.uint8, "c", shape=shape)
     path = folder / f"{identity}-{version}.rgb"
-    if not path.is_file() or path.stat().st_size != length:
-        for stale in set(folder.glob(f"{identity}-*.rgb")) - {path}:
-            stale.unlink(missing_ok=True)
-        check_space(folder, length, "decoding the images")
-        with atomic(path) as partial, partial.open("wb") as stream:
-            stream.writelines(chunk.data for chunk in chunks())
+    with suppress(OSError, ValueError):  # It is not there yet, or is cut short.
+        return np.memmap(path, np.uint8, "c", shape=shape)
+    for stale in set(folder.glob(f"{identity}-*.rgb")) - {path}:
+        with suppress(OSError):  # Windows cannot delete a file that another process has mapped.
+            stale.unlink()
+    check_space(folder, length, "decoding the images")
+    with atomic(path) as partial, partial.open("wb") as stream:
+        stream.writelines(chunk.data for chunk in chunks())
     return np.memmap(path, np.uint8, "c", shape=shape)

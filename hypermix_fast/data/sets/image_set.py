@@ -14,15 +14,25 @@ from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.progress import track
 from hypermix_fast.data.images.failures import Failure, raise_failures
 from hypermix_fast.data.images.pixels import Pixels, is_array
-from hypermix_fast.data.images.reading import ImageSource, describe, is_path, shorter_side
+from hypermix_fast.data.images.reading import (
+    ImageSource,
+    describe,
+    encoded_bytes,
+    is_encoded,
+    is_path,
+    shorter_side,
+)
 from hypermix_fast.data.images.resizing import Resize, as_resize
 from hypermix_fast.data.sets import cache
+from hypermix_fast.data.sets.labels import check_spellings, checked_labels
 from hypermix_fast.data.sets.order import natural_order, spread
 from hypermix_fast.data.sets.stores import Array, Files, Items, Store
 
 ClassNames = Sequence[str] | Mapping[Any, str] | None
 
 _CHUNK_BYTES = 2**24
+# Raise this when a file would decode to other pixels than before, so that cached pixels are not reused.
+_DECODER = 2
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,14 +56,20 @@ class ImageSet:
 
         Labels [n] are text, or whole numbers that `classes[label]` names. Classes are in order of label.
         """
-        if not all(hasattr(values, "__len__") for values in (images, labels)) or is_path(images):
+        if (
+            not all(hasattr(values, "__len__") for values in (images, labels))
+            or is_path(images)
+            or is_encoded(images)
+        ):
             raise InputError("images and labels must each be an array or a sequence")
         if len(images) != len(labels):
             raise InputError(f"there are {len(images):,} images but {len(labels):,} labels")
         if not len(images):
             raise InputError("there are no images")
         if not is_array(images) or (array := as_array(images)).dtype.kind in "OU":
-            return ImageSet.from_store(Items(list(images).__getitem__), labels, classes)
+            # An open file is read now, since it may be closed by the time that its image is needed.
+            sources = [encoded_bytes(image) if is_encoded(image) else image for image in images]
+            return ImageSet.from_store(Items(sources.__getitem__), labels, classes)
         if array.ndim == 2:
             raise InputError(
                 f"an array of shape {array.shape} holds no images: features go to evaluate_features"
@@ -63,12 +79,14 @@ class ImageSet:
     @staticmethod
     def from_store(store: Store, labels: Any, classes: ClassNames = None, rows: Any = None) -> "ImageSet":
         """`labels` belong to the store's `rows`, which are all of them by default."""
-        values, dense = np.unique(_checked_labels(labels), return_inverse=True)
+        values, dense = np.unique(checked_labels(labels), return_inverse=True)
         names = [str(value) if classes is None else _class_name(classes, value) for value in values.tolist()]
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise InputError(f"two classes are named {repeated[0]!r}")
         rows = np.arange(len(dense)) if rows is None else rows
         text = values.dtype.kind == "U"
+        if text and classes is None:
+            check_spellings(names)
         images = ImageSet(store, rows.astype(np.int64), dense, names, named=text or classes is not None)
         return images.by_name() if text else images.select(np.arange(len(rows)))
 
@@ -93,7 +111,7 @@ class ImageSet:
             (len(self), resize.size, resize.size, 3),
             lambda: self._chunks(indices, resize, progress),
             cache.digest([place, self.names(indices), resize.size, resize.rule]),
-            None if version is None else cache.digest(version),
+            None if version is None else cache.digest([_DECODER, *version]),
         )
 
     def names(self, indices: ArrayLike) -> list[str]:
@@ -173,25 +191,6 @@ class ImageSet:
                 yield pixels
                 advance(len(part))
         raise_failures(bad)
-
-
-def _checked_labels(labels: Any) -> NDArray[Any]:
-    if not is_array(labels):
-        labels = [as_array(label) if is_array(label) else label for label in labels]
-    array = as_array(labels)
-    if array.dtype.kind == "O":
-        array = np.asarray(array.tolist())
-    if array.dtype.kind == "S":
-        array = np.char.decode(array, "utf-8")
-    if array.ndim == 2 and array.shape[1] == 1:
-        array = array[:, 0]
-    if array.dtype.kind == "f" and np.isfinite(array).all() and (array == np.rint(array)).all():
-        array = array.astype(np.int64)
-    if array.ndim != 1 or array.dtype.kind not in "biuU":
-        raise InputError(
-            f"labels must be one whole number or text an image, not {array.dtype} of shape {array.shape}"
-        )
-    return array
 
 
 def _class_name(classes: Any, label: int | str) -> str:

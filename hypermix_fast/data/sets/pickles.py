@@ -11,10 +11,10 @@ from hypermix_fast.data.sets.image_set import ImageSet
 from hypermix_fast.data.sets.stores import Array
 from hypermix_fast.data.sets.unpickle import load_pickle
 
-# miniImageNet's train_phase_val and train_phase_test hold more images of the base classes, and do not match.
+# miniImageNet's train_phase_val and train_phase_test hold more images of the training classes: not splits.
 FILE_NAME = re.compile(
     r"(?P<benchmark>CIFAR_FS_|FC100_|mini-imagenet-cache-|miniImageNet_category_split_(train_phase_(?=train))?)?"
-    r"(?P<split>[a-z]+)\.(pickle|pkl)",
+    r"(?P<split>.+)\.(pickle|pkl)",
     re.IGNORECASE,
 )
 

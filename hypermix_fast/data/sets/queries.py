@@ -1,17 +1,20 @@
 """Unlabelled images, one by one, from data of any kind."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.data.images.pixels import check_not_features, is_array
 from hypermix_fast.data.images.reading import ImageSource, is_one_image, is_path
-from hypermix_fast.data.sets.datasets import is_dataset
-from hypermix_fast.data.sets.folders import find_images
+from hypermix_fast.data.sets import lists
+from hypermix_fast.data.sets.datasets import as_pair, is_dataset
 from hypermix_fast.data.sets.image_set import ImageSet
-from hypermix_fast.data.sets.layouts import is_data_file
-from hypermix_fast.data.sets.splits import open_split
+from hypermix_fast.data.sets.layouts import find_layout, is_archive, is_data_file, unpacked
+from hypermix_fast.data.sets.listing import find_images, has_images
+from hypermix_fast.data.sets.splits import layout_of
 
 
 def each_image(images: Any) -> Iterable[ImageSource]:
@@ -22,7 +25,7 @@ def each_image(images: Any) -> Iterable[ImageSource]:
             an `(images, labels)` pair, a Dataset, a DataLoader, or any iterable of images and folders.
     """
     if is_path(images):
-        return _under(images) if is_data_file(Path(images)) else find_images(images)
+        return _at_path(Path(images).expanduser())
     if is_array(images):
         check_not_features(images)
     if is_one_image(images):
@@ -32,7 +35,7 @@ def each_image(images: Any) -> Iterable[ImageSource]:
     if isinstance(images, ImageSet):
         return images.sources()
     if isinstance(images, Mapping):
-        return each_image(open_split(images))
+        return chain.from_iterable(each_image(split()) for split in layout_of(images).splits.values())
     if _is_labelled(images) and not is_one_image(images[0]) and not _is_labelled(images[0]):
         return each_image(images[0])
     # A Dataset need not raise IndexError at its end, so its length says where to stop.
@@ -44,26 +47,36 @@ def each_image(images: Any) -> Iterable[ImageSource]:
     return list(sources) if isinstance(images, list | tuple) else sources
 
 
+def _at_path(path: Path) -> Iterable[ImageSource]:
+    if not (is_data_file(path) and path.exists()):
+        return find_images(path)
+    if path.name.lower().endswith(lists.SUFFIXES):
+        return lists.listed_files(path)
+    if is_archive(path) and has_images(folder := unpacked(path)):
+        return find_images(folder)
+    return [source for split in find_layout(path).splits.values() for source in split().sources()]
+
+
 def _in_item(item: Any) -> Iterable[ImageSource]:
     """The images that one item of an iterable stands for. A bad item is kept, to be named when it is read."""
-    if _is_labelled(item):
+    if _is_labelled(item := as_pair(item)) or (isinstance(item, tuple | list) and len(item) == 1):
         item = item[0]
-    if is_path(item) and (Path(item).is_dir() or is_data_file(Path(item))):
-        return each_image(item)
+    if is_path(item) and Path(item).is_dir():
+        return find_images(item)
+    if is_array(item):
+        check_not_features(item)
     return item if is_array(item) and len(item.shape) == 4 else [item]  # type: ignore[no-any-return]
 
 
 def _is_labelled(item: Any) -> bool:
-    """Whether this is (image, label) or (images, labels), and not two images."""
-    if not isinstance(item, tuple | list) or len(item) != 2:
+    """Whether this starts as (image, label) or (images, labels) does, and is not several images."""
+    if not isinstance(item, tuple | list) or len(item) < 2:
         return False
     label = item[1]
     if isinstance(label, tuple | list) and label:
         label = label[0]
     if is_array(label):
         return len(label.shape) < 2 or tuple(label.shape[1:]) == (1,)
-    return isinstance(label, int | float) or (isinstance(label, str) and not Path(label).exists())
-
-
-def _under(file: Any) -> Iterator[ImageSource]:
-    return iter(open_split(file).sources())
+    if isinstance(label, str):
+        return not lists.is_image_name(label) and not os.path.isfile(label)  # noqa: PTH113
+    return isinstance(label, int | float)

@@ -14,7 +14,8 @@ from hypermix_fast.data.images.reading import is_path
 from hypermix_fast.data.sets import cifar
 from hypermix_fast.data.sets.datasets import from_dataset
 from hypermix_fast.data.sets.image_set import ImageSet
-from hypermix_fast.data.sets.layouts import SPLIT_NAMES, WHOLE, Layout, find_layout
+from hypermix_fast.data.sets.layouts import WHOLE, Layout, find_layout
+from hypermix_fast.data.sets.split_names import meaning_of_eval, split_of
 
 
 class Indexable(Protocol):
@@ -26,7 +27,7 @@ DataSource: TypeAlias = StrPath | ImageSet | tuple[Any, Any] | Indexable | Mappi
 
 def open_split(data: DataSource, split: str = "test") -> ImageSet:
     """Open the train, val or test split. Data that has no splits gives all of its classes."""
-    split, layout = _split_name(split), _layout(data)
+    split, layout = _split_name(split), layout_of(data)
     if WHOLE in layout.splits:
         return layout.splits[WHOLE]()
     images = _open(layout, split, data)
@@ -51,7 +52,7 @@ def open_training(
     """
     check_range("min_classes", min_classes, 0)
     check_range("the seed", seed, 0)
-    layout = _layout(data)
+    layout = layout_of(data)
     train = replace(_open(layout, WHOLE if WHOLE in layout.splits else "train", data), novel=False)
     if "val" in layout.splits:
         return train, _compared(layout.splits["val"](), train)
@@ -72,9 +73,9 @@ def open_training(
 
 
 def _split_name(name: str) -> str:
-    if str(name).lower() not in SPLIT_NAMES:
-        check_choice("the split", name, ("train", "val", "test"))
-    return SPLIT_NAMES[name.lower()]
+    split = split_of(str(name)) or name
+    check_choice("the split", split, ("train", "val", "test"))
+    return split
 
 
 def _open(layout: Layout, split: str, data: DataSource) -> ImageSet:
@@ -93,12 +94,14 @@ def _compared(images: ImageSet, train: ImageSet) -> ImageSet:
     return replace(images, novel=images.novel and not shared)
 
 
-def _layout(data: Any) -> Layout:
+def layout_of(data: Any) -> Layout:
     if is_path(data):
         path = Path(data).expanduser()
         return find_layout(cifar.download() if str(data) == "cifar-fs" and not path.exists() else path)
     if isinstance(data, Mapping):
-        splits = {_split_name(name): source for name, source in data.items()}
+        meaning = {name: split_of(str(name)) for name in data}
+        evaluation = meaning_of_eval(meaning.values())
+        splits = {evaluation if meaning[name] == "eval" else _split_name(name): data[name] for name in data}
         if not splits or len(splits) < len(data):
             raise InputError(f"a mapping must name each of its splits once, not {list(data)}")
         return Layout({name: partial(_entry, source, name) for name, source in splits.items()})
@@ -106,7 +109,7 @@ def _layout(data: Any) -> Layout:
 
 
 def _entry(source: Any, split: str) -> ImageSet:
-    return _open(layout := _layout(source), WHOLE if WHOLE in layout.splits else split, source)
+    return _open(layout := layout_of(source), WHOLE if WHOLE in layout.splits else split, source)
 
 
 def _in_memory(data: Any) -> ImageSet:
