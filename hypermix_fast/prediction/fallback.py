@@ -67,16 +67,16 @@ def stored_scores(support: Support, table: str, sizes: Indices | None = None) ->
     """The stored scores for the nearest number of classes, with `sizes` shots or else the support's."""
     if not (cases := stored_cases(support, table)):
         return None
-    case = min(cases, key=lambda case: abs(np.log(case["ways"] / support.ways)))
-    by_shots = np.array(case["by_shots"])
-    measured = -(np.array(_SHOTS[: len(by_shots)], float) ** -GROWTH)
-    wanted = -((support.sizes if sizes is None else sizes) ** -GROWTH)
-    # A line through the two nearest numbers of shots, which also reaches past the largest.
-    low = (np.searchsorted(measured, wanted) - 1).clip(0, len(measured) - 2)
-    along = ((wanted - measured[low]) / (measured[low + 1] - measured[low]))[:, None]
-    quantiles = np.sort((by_shots[low] + along * (by_shots[low + 1] - by_shots[low])).mean(0))
+    ways, quantiles = np.log([case["ways"] for case in cases]), np.array([case["by_shots"] for case in cases])
+    wanted = np.log([support.ways])
+    if wanted > ways[-1] and len(cases) > 1:
+        by_shots = _on_line(wanted, ways, quantiles)
+    else:
+        by_shots = quantiles[np.abs(ways - wanted).argmin()]
+    measured, shots = np.array(_SHOTS[: len(by_shots)]), support.sizes if sizes is None else sizes
+    values = np.sort(_on_line(-(shots**-GROWTH), -(measured**-GROWTH), by_shots))
     shares = 1 - np.array(support.engine.history[HISTORY_KEY]["keep"][::-1])
-    return Scores.of(np.interp(np.arange(1, _SAMPLE) / _SAMPLE, shares, quantiles))
+    return Scores.of(np.interp(np.arange(1, _SAMPLE) / _SAMPLE, shares, values))
 
 
 def looks_like_validation(support: Support) -> bool:
@@ -107,6 +107,14 @@ def is_other_kind(support: Support) -> bool:
     # Against the other classes, a class's images are unknowns, and should score below known images.
     asked = support.labels == np.arange(min(support.ways, _TESTED_CLASSES))[:, None]
     return _distance(support, support.held_out(~asked, asked), support.sizes) > 1.5 / len(asked) ** 0.5
+
+
+def _on_line(wanted: Floats, points: Floats, values: Floats) -> Floats:
+    """The mean of `values` [P, ...] at `wanted`, on lines through the nearest two of the rising `points` [P]."""
+    low = (np.searchsorted(points, wanted) - 1).clip(0, len(points) - 2)
+    along = (wanted - points[low]) / (points[low + 1] - points[low])
+    shares = np.bincount(low, 1 - along, len(points)) + np.bincount(low + 1, along, len(points))
+    return np.tensordot(shares / len(wanted), values, 1)
 
 
 def _distance(support: Support, scores: Floats, sizes: Indices) -> float:
