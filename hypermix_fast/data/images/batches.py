@@ -1,15 +1,16 @@
-"""Many images at once, on as many threads as help."""
+"""Reading many images at once."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
 
+from hypermix_fast.common.arrays import as_array
 from hypermix_fast.common.errors import InputError, check_range
 from hypermix_fast.common.machine import count_cores
 from hypermix_fast.data.images.failures import Failure, raise_failures
@@ -19,16 +20,24 @@ from hypermix_fast.data.images.reading import ImageSource, is_encoded, is_path, 
 from hypermix_fast.data.images.resizing import Resize, as_resize
 
 _MAX_THREADS = 16
-# Below these, an image takes less time than handing the interpreter lock to another thread.
+# Below these, decoding an image takes less time than switching to another thread.
 _THREADED_SIZE = 96
 _THREADED_FILE = 8192
 _PART = 64
 
 Result = TypeVar("Result")
+Reader = Callable[[Sequence[ImageSource], Resize], tuple[Pixels, list[Failure]]]
 
 
 class ImageBatch(NamedTuple):
-    """The readable sources of a batch with their uint8 [n, size, size, 3] pixels, and the others."""
+    """A batch from `stream_images`.
+
+    Args:
+        sources: The images that could be read, as they were given.
+        pixels: Their pixels, as uint8 [n, size, size, 3].
+        failures: The images that could not be read.
+        positions: The place of each of `sources` among all the images, counting from 0.
+    """
 
     sources: list[ImageSource]
     pixels: Pixels
@@ -36,41 +45,8 @@ class ImageBatch(NamedTuple):
     positions: list[int]
 
 
-def read_images(sources: Iterable[ImageSource], size: int | Resize) -> Pixels:
-    """Read images as uint8 [n, size, size, 3]. The error names each one that is bad."""
-    resize = as_resize(size)
-    batch = _sift(list(_pairs(sources, resize)), resize, 0)
-    raise_failures(batch.failures)
-    return batch.pixels
-
-
-def stream_images(
-    sources: Iterable[ImageSource], size: int | Resize, batch_size: int = 64
-) -> Iterator[ImageBatch]:
-    """Yield batches in order, reading one ahead. A bad image is reported, and stops nothing."""
-    resize = as_resize(size)
-    check_range("the batch size", batch_size, 1)
-    remaining = _pairs(sources, resize)
-    batches = iter(lambda: list(islice(remaining, batch_size)), [])
-    yield from one_ahead(partial(_sift, batch, resize, n * batch_size) for n, batch in enumerate(batches))
-
-
-def one_ahead(jobs: Iterable[Callable[[], Result]]) -> Iterator[Result]:
-    """Yield each job's result, while another thread works on the next."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(1) as worker:
-        ahead = None
-        for job in jobs:
-            ready, ahead = ahead, worker.submit(job)
-            if ready:
-                yield ready.result()
-        if ahead:
-            yield ahead.result()
-
-
 def read_batch(sources: Sequence[ImageSource], size: int | Resize) -> tuple[Pixels, list[Failure]]:
-    """The rows of images that fail are left unset."""
+    """Decode images, on several threads if they are large. The rows of those that fail are left unset."""
     resize = as_resize(size)
     pixels = np.empty((len(sources), resize.size, resize.size, 3), np.uint8)
     threads = _threads(sources, resize.size)
@@ -97,13 +73,74 @@ def read_batch(sources: Sequence[ImageSource], size: int | Resize) -> tuple[Pixe
         return pixels, [failure for part in pool.map(read, starts) for failure in part]
 
 
+def read_images(sources: Iterable[ImageSource], size: int | Resize) -> Pixels:
+    """Read images as uint8 [n, size, size, 3]. One error lists those that cannot be read.
+
+    Args:
+        sources: Images of any kind that `read_image` takes, or one array of images.
+        size: The side of the results in pixels, or a model's `Resize`.
+    """
+    resize = as_resize(size)
+    if _is_ready(sources, resize):
+        return np.array(as_array(sources), order="C")
+    batch = _sift(read_batch, list(_pairs(sources, resize)), resize, 0)
+    raise_failures(batch.failures)
+    return batch.pixels
+
+
+def stream_images(
+    sources: Iterable[ImageSource], size: int | Resize, batch_size: int = 64, *, read: Reader = read_batch
+) -> Iterator[ImageBatch]:
+    """Yield batches in order, reading one ahead. A bad image is reported in its batch, and stops nothing.
+
+    Args:
+        sources: Images of any kind that `read_image` takes, or one array of images.
+        size: The side of the results in pixels, or a model's `Resize`.
+        batch_size: How many images a batch holds, failures included.
+        read: The function that decodes a batch, for an engine that has a decoder of its own.
+    """
+    resize = as_resize(size)
+    check_range("the batch size", batch_size, 1)
+    if _is_ready(sources, resize):
+        array = as_array(sources)
+        for start in range(0, len(array), batch_size):
+            pixels = np.require(array[start : start + batch_size], requirements=["C", "W"])
+            yield ImageBatch(list(pixels), pixels, [], list(range(start, start + len(pixels))))
+        return
+    remaining = _pairs(sources, resize)
+    batches = iter(lambda: list(islice(remaining, batch_size)), [])
+    yield from one_ahead(
+        partial(_sift, read, batch, resize, n * batch_size) for n, batch in enumerate(batches)
+    )
+
+
+def one_ahead(jobs: Iterable[Callable[[], Result]]) -> Iterator[Result]:
+    """Yield each job's result, while another thread works on the next."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as worker:
+        ahead = None
+        for job in jobs:
+            ready, ahead = ahead, worker.submit(job)
+            if ready:
+                yield ready.result()
+        if ahead:
+            yield ahead.result()
+
+
 def refuse(failures: Sequence[tuple[str, str]]) -> None:
     """Raise one error for (name, reason) pairs, if there are any."""
     raise_failures(Failure(0, name, reason) for name, reason in failures)
 
 
+def _is_ready(sources: Any, resize: Resize) -> bool:
+    """Whether this is an array or a tensor that already holds the pixels."""
+    shape = (resize.size, resize.size, 3)
+    return is_array(sources) and tuple(sources.shape[1:]) == shape and str(sources.dtype).endswith("uint8")
+
+
 def _pairs(sources: Iterable[ImageSource], resize: Resize) -> Iterator[tuple[ImageSource, ImageSource]]:
-    """Each source, with what to read for it."""
+    """Pair each source with what to decode for it: itself, or its pixels if it may not last."""
     if is_path(sources) or is_encoded(sources) or not isinstance(sources, Iterable):
         raise InputError(f"expected several images, not one {type(sources).__name__}: put it in a list")
     # The rows of one colour image would pass for a batch of thin grey ones.
@@ -112,7 +149,11 @@ def _pairs(sources: Iterable[ImageSource], resize: Resize) -> Iterator[tuple[Ima
         raise InputError(f"an array of shape {shape} is one image, not several: put it in a list")
     steady = isinstance(sources, Sequence) or is_array(sources)
     return (
-        (source, source if steady or is_path(source) else _read_now(source, resize)) for source in sources
+        (
+            source,
+            source if steady or isinstance(source, str | os.PathLike | bytes) else _read_now(source, resize),
+        )
+        for source in sources
     )
 
 
@@ -124,8 +165,10 @@ def _read_now(source: ImageSource, resize: Resize) -> Image.Image | InputError:
         return InputError(str(error))
 
 
-def _sift(pairs: list[tuple[ImageSource, ImageSource]], resize: Resize, start: int) -> ImageBatch:
-    pixels, failures = read_batch([readable for _, readable in pairs], resize)
+def _sift(
+    read: Reader, pairs: list[tuple[ImageSource, ImageSource]], resize: Resize, start: int
+) -> ImageBatch:
+    pixels, failures = read([readable for _, readable in pairs], resize)
     good = sorted(set(range(len(pairs))) - {failure.position for failure in failures})
     return ImageBatch(
         [pairs[row][0] for row in good],

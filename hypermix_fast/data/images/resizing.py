@@ -34,17 +34,23 @@ def as_resize(size: int | Resize) -> Resize:
     return size if isinstance(size, Resize) else Resize(size)
 
 
-def to_square(image: Image.Image, resize: Resize, full_size: tuple[int, int]) -> Image.Image:
-    """Resize and crop in one step. `full_size` is the image's size before any reduced JPEG decoding."""
-    size, (width, height), (short, long) = resize.size, image.size, sorted(full_size)
-    if width == height == size:
-        return image
+def square_geometry(resize: Resize, full_size: tuple[int, int]) -> tuple[int, int]:
+    """The length that the longer side is resized to, and where on it the square starts."""
+    short, long = sorted(full_size)
     # 9:5 is just past 16:9, so that sizes such as 1366 x 768 are cropped as other photos are.
     if resize.rule == RESIZE_RULE and 5 * long > 9 * short:
-        return image.resize((size, size), Image.Resampling.BICUBIC)
+        return resize.size, 0
     # Whole pixels, rounded as torchvision's Resize and CenterCrop round them.
-    resized = size * long // short
-    offset = round((resized - size) / 2)
+    resized = resize.size * long // short
+    return resized, round((resized - resize.size) / 2)
+
+
+def to_square(image: Image.Image, resize: Resize, full_size: tuple[int, int]) -> Image.Image:
+    """Resize and crop in one step. `full_size` is the image's size before any reduced JPEG decoding."""
+    size, (width, height) = resize.size, image.size
+    if width == height == size:
+        return image
+    resized, offset = square_geometry(resize, full_size)
     start, stop = (edge * max(width, height) / resized for edge in (offset, offset + size))
     box = (start, 0, stop, height) if width > height else (0, start, width, stop)
     return image.resize((size, size), Image.Resampling.BICUBIC, box)

@@ -37,10 +37,15 @@ _DECODER = 2
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ImageSet:
-    """Images in order of class. `labels` is int64 [n] and indexes `classes`, none of which is empty.
+    """Labelled images in order of class, decoded on demand. Get one from `open_split` or `from_arrays`.
 
-    `novel` is False when the training split has some of these classes too.
-    `named` is False when the class names are only the labels' numbers.
+    Args:
+        store: Where the images are kept: in files, an array or a Dataset.
+        rows: Each image's row in the store, as int64 [n].
+        labels: Each image's index into `classes`, as int64 [n].
+        classes: The class names. Every class has at least one image.
+        novel: False if the training split has some of these class names too.
+        named: False if the class names are only the labels' numbers.
     """
 
     store: Store

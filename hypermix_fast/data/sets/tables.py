@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 from hypermix_fast.common.errors import InputError
 
+# A few class names are too little text to tell other code pages apart: given more, chardet garbles these.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_ANOTHER_SCRIPT = re.compile("[^\0-\x7f\xa0]{4}")  # No Western word has four accented letters in a row.
 # These would make two classes of names that look the same: byte-order marks, padding and colour codes.
 _INVISIBLE = re.compile("[\ufeff\u200b\0\x1a]|\x1b\\[[0-9;]*m")
 _END = "\0"
@@ -22,17 +25,14 @@ class Row(NamedTuple):
 
 
 def read_lines(path: Path) -> list[str]:
-    """The lines of a text file in any common encoding, whether they end in LF, CRLF or CR."""
+    """The lines of a text file, whether they end in LF, CRLF or CR."""
     import chardet
 
     data = path.read_bytes()
-    found = chardet.detect(
-        data, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(data) + 1, prefer_superset=True
-    )
-    try:
-        text = data.decode(found["encoding"] or "utf-8")
-    except UnicodeError as error:
-        raise InputError(f"{path} is not a text file: save it as CSV, in UTF-8") from error
+    encoding = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)["encoding"]
+    text = data.decode(encoding or "utf-8", errors="replace")
+    if "\ufffd" in text or (encoding == "Windows-1252" and _ANOTHER_SCRIPT.search(text)):
+        raise InputError(f"{path} is not Unicode or Western European text: save it as UTF-8")
     return io.StringIO(_INVISIBLE.sub("", text), newline=None).readlines()
 
 

@@ -1,6 +1,7 @@
 """Reading a pickle of plain data and arrays, without running anything that it names.
 
-Even numpy's own constructors are kept from the file, since they can be made to allocate without bound or to
+Even numpy's own constructors are kept from the file, since they can be made to allocate without bound
+or to
 read raw pointers. Stand-ins take their arguments, and build each array from bytes that the file holds.
 """
 
