@@ -1,6 +1,7 @@
-import shutil
-import subprocess
-import sys
+import copy, io, pickle, shutil, subprocess, sys, threading
+from concurrent.futures import ThreadPoolExecutor
+from sklearn.preprocessing import normalize
+from torch.utils.data import TensorDataset
 import weakref
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 
 import hypermix_fast as hm
+from hypermix_fast.models.heads import Head
 from hypermix_fast import FewShotClassifier, InputError
 from tests import tiny
 
@@ -213,8 +215,110 @@ def test_an_exported_model_needs_no_torch(classifier, model, support, tmp_path):
     np.testing.assert_allclose(np.array(done.stdout.split(), float), expected, rtol=1e-3)
     assert FewShotClassifier.load(tmp_path / "saved", model).classes == classifier.classes
 
+    # A folder holds one answer: the graphs go when a torch model's classifier replaces them.
+    classifier.save(tmp_path / "saved", overwrite=True)
+    assert not list((tmp_path / "saved").glob("*.onnx"))
+
 
 def test_a_head_that_would_accept_everything_refuses_one_class():
     images = tiny.splits()["test"].load(range(5), tiny.SIZE)
     with pytest.raises(InputError, match="at least two"):
         FewShotClassifier(tiny.model("finetune")).fit(images, "only")
+
+
+def test_changes_from_many_threads_are_all_kept(model, pictures, queries):
+    classifier = FewShotClassifier(model).fit(pictures("red", 4), "red")
+    together = threading.Barrier(8)
+
+    def work(number):
+        together.wait()
+        if number < 6:
+            classifier.add(pictures("blue", 3, seed=number), f"blue {number}")
+        elif number == 6:
+            classifier.set_threshold(-5)
+        return classifier.predict(queries[0])[0].best
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(work, range(8))) == {"red"}
+    assert (len(classifier.classes), len(classifier.names), classifier.threshold) == (7, 22, -5)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_copy_answers_alike_and_changes_apart(classifier, queries, duplicate):
+    other = duplicate(classifier)
+    assert other.predict(queries) == classifier.predict(queries)
+    assert other.remove_class("red").classes == ["blue", "green"]
+    assert classifier.classes == ["blue", "green", "red"]
+
+
+def test_bytes_and_datasets_are_read_and_features_refused(classifier, model, support, pictures, queries):
+    data = (path := support / "red" / "red0.png").read_bytes()
+    for source in (data, io.BytesIO(data), [data]):
+        assert [answer[1:] for answer in classifier.predict(source)] == [classifier.predict(path)[0][1:]]
+    pixels, labels = np.concatenate([pictures("red", 3), pictures("blue", 3)]), np.arange(2).repeat(3)
+    dataset = TensorDataset(torch.from_numpy(pixels), torch.from_numpy(labels))
+    fitted = FewShotClassifier(model).fit(dataset)
+    assert fitted.predict(dataset) == FewShotClassifier(model).fit(pixels, labels).predict(pixels)
+    with pytest.raises(InputError, match="features"):
+        classifier.predict(np.random.default_rng(0).random((5, 384), np.float32))
+    for bad in (["a", "b", float("nan")] * 2, [0, 1, np.nan] * 2, float("nan")):
+        with pytest.raises(InputError, match="(?i)nan"):
+            FewShotClassifier(model).fit(pixels, bad, keep=1)
+
+
+class Medians(Head):
+    """A class's weights are the median of its images' unit features."""
+
+    default_score = "top_logit"
+
+    def forward(self, features):
+        unit = torch.nn.functional.normalize(features, dim=-1)
+        return torch.nn.functional.pad(unit, (0, 1)), unit
+
+    def weights(self, codes, labels, backend="auto"):
+        return codes[:, :, None].where(labels[..., None] > 0, torch.nan).nanmedian(1).values
+
+
+def test_a_head_of_your_own_is_used_saved_and_loaded(make_model, pictures, queries, tmp_path):
+    backbone = make_model().backbone
+    model = hm.HyperMix(backbone, Medians(backbone.widths))
+    images = np.concatenate([pictures("red", 5), pictures("blue", 5)])
+    classifier = FewShotClassifier(model).fit(images, [0] * 5 + [1] * 5)
+    own, asked = (normalize(x) for x in (classifier.features, classifier.engine.embed(queries)))
+    expected = (asked @ np.median(own.reshape(2, 5, -1), axis=1).T).max(1)
+    np.testing.assert_allclose(scores(classifier, queries), expected, rtol=1e-5)
+    classifier.save(tmp_path)
+    for source in (model, hm.load(tmp_path, head=Medians(backbone.widths))):
+        assert FewShotClassifier.load(tmp_path, source).predict(queries) == classifier.predict(queries)
+    with pytest.raises(InputError, match="Medians"):
+        FewShotClassifier.load(tmp_path)
+
+
+def test_damage_anywhere_in_the_file_is_refused_or_harmless(classifier, queries, tmp_path):
+    classifier.save(saved := tmp_path / "saved")
+    expected, whole, refused = classifier.predict(queries), (saved / "classifier.npz").read_bytes(), 0
+    for start in [*range(0, len(whole), 997), *range(len(whole) - 500, len(whole), 7)]:
+        (saved / "classifier.npz").write_bytes(whole[:start] + bytes([whole[start] ^ 9]) + whole[start + 1 :])
+        try:
+            assert FewShotClassifier.load(saved, classifier.engine).predict(queries) == expected
+        except InputError:
+            refused += 1
+    assert refused > 50
+
+
+def test_a_saved_classifier_does_not_name_the_home_folder(classifier, support, tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "home", lambda: tmp_path)
+    classifier.save(tmp_path / "saved")
+    assert tmp_path.name.encode() not in (tmp_path / "saved" / "classifier.npz").read_bytes()
+    loaded = FewShotClassifier.load(tmp_path / "saved")
+    assert loaded.names == classifier.names
+    assert len(loaded.remove_example(support / "red" / "red0.png").names) == 14
+
+
+def test_saving_over_the_models_own_folder_leaves_one_answer(make_model, support, queries, tmp_path):
+    make_model().save(folder := tmp_path / "model")
+    (folder / "notes.txt").write_text("mine")
+    classifier = FewShotClassifier(folder).fit(support)
+    classifier.save(folder, overwrite=True)
+    assert FewShotClassifier.load(folder).predict(queries) == classifier.predict(queries)
+    assert (folder / "notes.txt").read_text() == "mine"

@@ -3,6 +3,7 @@ import io
 import json
 import os
 import re
+import subprocess
 import sys
 from html.parser import HTMLParser
 
@@ -10,7 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from hypermix_fast import InputError
-from hypermix_fast.cli import app, doctor
+from hypermix_fast.cli import app, doctor, prediction
 from hypermix_fast.common.errors import printable
 from hypermix_fast.data import Failure
 from hypermix_fast.prediction import contact_sheet
@@ -169,6 +170,52 @@ def test_mistakes_are_refused_before_the_model_loads(new, options, message):
     error = run("predict", "no-model", new, *options).exception
     assert isinstance(error, InputError)
     assert message in str(error)
+
+
+def test_queries_inside_the_support_are_refused(model, support, write):
+    write(support / "new-photos", "red", 3, seed=1)
+    for queries in (support / "new-photos", support / "red" / "red0.png", support):
+        assert "is part of the support set" in str(run("predict", model, "--support", support, queries).exception)
+
+
+def test_files_that_are_left_out_are_named(predict, new):
+    (new / "a.dng").write_bytes(b"II*\0" + bytes(100))
+    (new / "no-suffix").write_bytes((new / "red0.png").read_bytes())
+    result = predict(new, "--json")
+    assert (result.exit_code, len(result.stdout.splitlines())) == (1, 3)
+    assert "a.dng" in result.stderr
+
+
+@pytest.mark.parametrize(("options", "origin"), [((), "estimated from the support"), (("--threshold", 1), "given")])
+def test_the_origin_of_the_threshold_is_printed_once(predict, new, options, origin):
+    (line,) = (line for line in predict(new, *options).stderr.splitlines() if line.startswith("Threshold"))
+    assert origin in line
+
+
+def test_a_report_replaces_only_an_earlier_report(predict, new, tmp_path):
+    assert [predict(new, "--report", tmp_path / "sheet.html").exit_code for _ in range(2)] == [0, 0]
+    (page := tmp_path / "index.html").write_text("<!doctype html><title>Predictions</title>")
+    assert "is not a contact sheet" in str(predict(new, "--report", page).exception)
+    assert page.read_text() == "<!doctype html><title>Predictions</title>"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows reports a closed pipe in another way")
+def test_the_report_is_written_though_nothing_reads_the_output(model, support, new, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-um", "hypermix_fast", "predict", model, "--support", support, new]
+    done = subprocess.run([*command, "--report", tmp_path / "sheet.html"], stdout=writer, stderr=writer)
+    os.close(writer)
+    assert done.returncode == 0
+    assert "Images: 2." in (tmp_path / "sheet.html").read_text()
+
+
+def test_a_closed_output_needs_a_report(model, support, new, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)
+    with pytest.raises(InputError, match="standard output is closed"):
+        prediction.predict(str(model), [new], support)
+    prediction.predict(str(model), [new], support, report=tmp_path / "sheet.html")
+    assert "Images: 2." in (tmp_path / "sheet.html").read_text()
 
 
 def test_doctor_reports_what_runs():

@@ -1,5 +1,7 @@
 """The share kept is counted on fresh draws from the distribution that made the support set."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,8 @@ from hypermix_fast.data import synthetic_images
 from hypermix_fast.engines.torch_engine import TorchEngine
 from hypermix_fast.models.heads import CosineHead
 from hypermix_fast.prediction.calibration import calibrate_scores
+from hypermix_fast.prediction.cross_validation import cross_validate
+from hypermix_fast.prediction.suspects import find_suspects
 from hypermix_fast.prediction.fallback import HISTORY_KEY, measure_fallback
 from hypermix_fast.prediction.scores import Scores
 from hypermix_fast.prediction.support import Support
@@ -120,3 +124,72 @@ def test_training_stores_the_threshold_that_a_tiny_support_set_uses(make_model, 
         with pytest.raises(hm.InputError, match=r"too small to set a threshold.*--threshold"):
             classifier.fit(images)
         assert classifier.fit(images, keep=1).threshold == -np.inf
+
+
+def memorised(rng, ways, shots, new):
+    """(features, labels) of training images, which the model has pulled together, and of new images."""
+    features, labels = clouds(rng, [shots + new] * ways)
+    seen = np.arange(len(labels)) % (shots + new) < shots
+    centres = features.reshape(ways, -1, DIM).mean(1)[labels]
+    features[seen] = (0.6 * centres + 0.4 * features)[seen]
+    return (features[seen], labels[seen]), (features[~seen], labels[~seen])
+
+
+@pytest.mark.parametrize("way", ["unseen support", "held out", "validation", "new classes", "format 1"])
+def test_nine_in_ten_are_kept_when_the_model_trained_on_the_support(way):
+    rng, scorer, classes = np.random.default_rng(0), engine(), [f"class {n}" for n in range(30)]
+    trained, (features, labels) = memorised(rng, 30, 10, 200)
+    place = np.arange(len(labels)) % 200
+    held_out = (features[place < 20], labels[place < 20]) if way == "held out" else None
+    stored = measure_fallback(scorer, *clouds(rng, [25] * 30), trained, held_out)
+    scorer.history = {"training_classes": classes} | ({} if way == "unseen support" else {HISTORY_KEY: stored})
+    kept = trained[1] < (15 if way == "new classes" else 30)
+    added = {"unseen support": place < 8, "new classes": (place < 10) & (labels >= 15)}.get(way, place < 0)
+    both = [np.concatenate([old[kept], new[added]]) for old, new in zip(trained, (features, labels), strict=True)]
+    support, seen = Support(scorer, *both, classes), np.arange(len(both[1])) < kept.sum()
+
+    scores = support.score_features(features[place >= 20], support.score)[0]
+    assert np.mean(scores >= cross_validate(support).threshold(0.9)) < 0.85
+    threshold = estimate_threshold(support, 0.9, None if way == "format 1" else seen)
+    assert 0.86 <= np.mean(scores >= threshold.value) <= 0.95
+    assert threshold.source == ("support" if way == "unseen support" else "model")
+
+
+def test_a_format_1_model_keeps_the_estimate_from_new_images_of_its_classes():
+    rng, scorer, classes = np.random.default_rng(0), engine(), list("abcdefghij")
+    support = Support(scorer, *clouds(rng, [10] * 10), classes)
+    scorer.history = {"training_classes": classes, HISTORY_KEY: measure_fallback(scorer, *clouds(rng, [25] * 16))}
+    assert estimate_threshold(support, 0.9).value == cross_validate(support).threshold(0.9)
+
+
+@pytest.mark.parametrize("has_mean", [True, False], ids=["format 2", "format 1"])
+def test_a_stored_threshold_is_refused_where_it_does_not_hold(has_mean):
+    rng, scorer = np.random.default_rng(0), engine()
+    stored = measure_fallback(scorer, *clouds(rng, [20] * 16))
+    scorer.history = {HISTORY_KEY: {key: stored[key] for key in stored if has_mean or key != "mean"}}
+    noise = rng.normal(0.3, 1, (10, DIM)).astype(np.float32), np.arange(5).repeat(2)
+    for images, message in (
+        (clouds(rng, [1] * 17), "at most 16 classes, not 17"),
+        (digits(rng, [1] * 5), "another kind of image"),
+        (digits(rng, [2]), "another kind of image"),
+        (noise, "another kind of image"),
+    ):
+        with pytest.raises(hm.InputError, match=message):
+            estimate_threshold(Support(scorer, *images), 0.9)
+    like = Support(scorer, *clouds(rng, [1] * 16), ["new"])
+    assert estimate_threshold(like, 0.9).source == "model"
+    scorer.history |= {"training_classes": ["old"], "validation_classes": ["old"]}
+    with pytest.raises(hm.InputError, match="classes that it trained on"):
+        estimate_threshold(like, 0.9)
+
+
+def test_memory_grows_with_the_features_and_not_with_images_times_classes():
+    support = Support(engine(), *clouds(np.random.default_rng(0), [3] * 4000))
+    tracemalloc.start()
+    try:
+        assert np.isfinite(estimate_threshold(support, 0.9).value)
+        find_suspects(support)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 12_000 * 4000  # a quarter of one float32 for each image and class
