@@ -110,7 +110,7 @@ def is_other_kind(support: Support) -> bool:
 
 
 def _on_line(wanted: Floats, points: Floats, values: Floats) -> Floats:
-    """The mean of `values` [P, ...] at `wanted`, on lines through the nearest two of the rising `points` [P]."""
+    """Interpolate or extrapolate `values` [P, ...] from rising `points` [P], and average over `wanted`."""
     low = (np.searchsorted(points, wanted) - 1).clip(0, len(points) - 2)
     along = (wanted - points[low]) / (points[low + 1] - points[low])
     shares = np.bincount(low, 1 - along, len(points)) + np.bincount(low + 1, along, len(points))

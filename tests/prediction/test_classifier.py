@@ -1,18 +1,24 @@
-import copy, io, pickle, shutil, subprocess, sys, threading
-from concurrent.futures import ThreadPoolExecutor
-from sklearn.preprocessing import normalize
-from torch.utils.data import TensorDataset
+import copy
+import io
+import pickle
+import shutil
+import subprocess
+import sys
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from sklearn.preprocessing import normalize
+from torch.utils.data import TensorDataset
 
 import hypermix_fast as hm
-from hypermix_fast.models.heads import Head
 from hypermix_fast import FewShotClassifier, InputError
+from hypermix_fast.models.heads import Head
 from tests import tiny
 
 
@@ -262,7 +268,7 @@ def test_bytes_and_datasets_are_read_and_features_refused(classifier, model, sup
     with pytest.raises(InputError, match="features"):
         classifier.predict(np.random.default_rng(0).random((5, 384), np.float32))
     for bad in (["a", "b", float("nan")] * 2, [0, 1, np.nan] * 2, float("nan")):
-        with pytest.raises(InputError, match="(?i)nan"):
+        with pytest.raises(InputError, match=r"(?i)nan"):
             FewShotClassifier(model).fit(pixels, bad, keep=1)
 
 

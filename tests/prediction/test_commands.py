@@ -175,7 +175,9 @@ def test_mistakes_are_refused_before_the_model_loads(new, options, message):
 def test_queries_inside_the_support_are_refused(model, support, write):
     write(support / "new-photos", "red", 3, seed=1)
     for queries in (support / "new-photos", support / "red" / "red0.png", support):
-        assert "is part of the support set" in str(run("predict", model, "--support", support, queries).exception)
+        assert "is part of the support set" in str(
+            run("predict", model, "--support", support, queries).exception
+        )
 
 
 def test_files_that_are_left_out_are_named(predict, new):
@@ -186,7 +188,9 @@ def test_files_that_are_left_out_are_named(predict, new):
     assert "a.dng" in result.stderr
 
 
-@pytest.mark.parametrize(("options", "origin"), [((), "estimated from the support"), (("--threshold", 1), "given")])
+@pytest.mark.parametrize(
+    ("options", "origin"), [((), "estimated from the support"), (("--threshold", 1), "given")]
+)
 def test_the_origin_of_the_threshold_is_printed_once(predict, new, options, origin):
     (line,) = (line for line in predict(new, *options).stderr.splitlines() if line.startswith("Threshold"))
     assert origin in line

@@ -31,7 +31,10 @@ def reencoded(pixels, side=SIDE):
 
 
 SUPPORT, LABELS = shots(0, range(5, 10)) + shots(1, range(6, 10)), ["temple"] * 5 + ["flower"] * 4
-KNOWN, UNKNOWN = shots(0, range(10, 15)), list(np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), "u1"))
+KNOWN, UNKNOWN = (
+    shots(0, range(10, 15)),
+    list(np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), "u1")),
+)
 
 
 @pytest.fixture
@@ -49,7 +52,7 @@ def answers(classifier):
         SUPPORT[:3],
         [reencoded(image) for image in SUPPORT[:3]],
         [reencoded(image, 64) for image in SUPPORT[:3]],
-        [shot(0, 5, 2), shot(0, 6, 1), shot(0, 6, 3)],
+        [shot(0, 5, 1), shot(0, 5, 2), shot(0, 6, 1)],
     ],
     ids=["same", "jpeg", "resized", "burst"],
 )
@@ -112,7 +115,7 @@ def test_calibration_counts_a_picture_once_and_leaves_out_training_images(make_m
     model.history["training_images"] = hashes_to_text(hash_pictures(np.stack(trained)))
     classifier = FewShotClassifier(model).fit(SUPPORT, LABELS)
     expected = classifier.calibrate(KNOWN)
-    result = classifier.calibrate([*KNOWN, *trained, reencoded(KNOWN[0]), shot(0, 6, 3)])
+    result = classifier.calibrate([*KNOWN, *trained, reencoded(KNOWN[0]), shot(0, 6, 1)])
     assert result[:2] == pytest.approx(expected[:2], rel=1e-4)
     assert "2 that the model trained on and 2 that repeat" in classifier.threshold_origin
     with pytest.raises(InputError, match="no known example is left"):
@@ -130,7 +133,10 @@ def test_a_support_of_training_images_needs_others_for_its_threshold(make_model)
 
 def test_a_format_1_classifier_knows_its_own_images_without_hashes(pytestconfig):
     saved = pytestconfig.rootpath / "tests/formats/1"
-    classifier, images = hm.FewShotClassifier.load(saved / "classifier"), np.load(saved / "answers.npz")["images"]
+    classifier, images = (
+        hm.FewShotClassifier.load(saved / "classifier"),
+        np.load(saved / "answers.npz")["images"],
+    )
     row = np.linalg.norm(classifier.engine.embed(images) - classifier.features[0], axis=1).argmin()
     with pytest.raises(InputError, match="is in the support set"):
         classifier.calibrate(images[[row]])

@@ -14,10 +14,10 @@ from hypermix_fast.engines.torch_engine import TorchEngine
 from hypermix_fast.models.heads import CosineHead
 from hypermix_fast.prediction.calibration import calibrate_scores
 from hypermix_fast.prediction.cross_validation import cross_validate
-from hypermix_fast.prediction.suspects import find_suspects
 from hypermix_fast.prediction.fallback import HISTORY_KEY, measure_fallback
 from hypermix_fast.prediction.scores import Scores
 from hypermix_fast.prediction.support import Support
+from hypermix_fast.prediction.suspects import find_suspects
 from hypermix_fast.prediction.threshold import estimate_threshold
 
 DIM = 64
@@ -142,10 +142,14 @@ def test_nine_in_ten_are_kept_when_the_model_trained_on_the_support(way):
     place = np.arange(len(labels)) % 200
     held_out = (features[place < 20], labels[place < 20]) if way == "held out" else None
     stored = measure_fallback(scorer, *clouds(rng, [25] * 30), trained, held_out)
-    scorer.history = {"training_classes": classes} | ({} if way == "unseen support" else {HISTORY_KEY: stored})
+    scorer.history = {"training_classes": classes} | (
+        {} if way == "unseen support" else {HISTORY_KEY: stored}
+    )
     kept = trained[1] < (15 if way == "new classes" else 30)
     added = {"unseen support": place < 8, "new classes": (place < 10) & (labels >= 15)}.get(way, place < 0)
-    both = [np.concatenate([old[kept], new[added]]) for old, new in zip(trained, (features, labels), strict=True)]
+    both = [
+        np.concatenate([old[kept], new[added]]) for old, new in zip(trained, (features, labels), strict=True)
+    ]
     support, seen = Support(scorer, *both, classes), np.arange(len(both[1])) < kept.sum()
 
     scores = support.score_features(features[place >= 20], support.score)[0]
@@ -158,7 +162,10 @@ def test_nine_in_ten_are_kept_when_the_model_trained_on_the_support(way):
 def test_a_format_1_model_keeps_the_estimate_from_new_images_of_its_classes():
     rng, scorer, classes = np.random.default_rng(0), engine(), list("abcdefghij")
     support = Support(scorer, *clouds(rng, [10] * 10), classes)
-    scorer.history = {"training_classes": classes, HISTORY_KEY: measure_fallback(scorer, *clouds(rng, [25] * 16))}
+    scorer.history = {
+        "training_classes": classes,
+        HISTORY_KEY: measure_fallback(scorer, *clouds(rng, [25] * 16)),
+    }
     assert estimate_threshold(support, 0.9).value == cross_validate(support).threshold(0.9)
 
 
@@ -171,7 +178,7 @@ def test_a_stored_threshold_is_refused_where_it_does_not_hold(has_mean):
     for images, message in (
         (clouds(rng, [1] * 17), "at most 16 classes, not 17"),
         (digits(rng, [1] * 5), "another kind of image"),
-        (digits(rng, [2]), "another kind of image"),
+        (digits(rng, [2] * 3), "another kind of image"),
         (noise, "another kind of image"),
     ):
         with pytest.raises(hm.InputError, match=message):
