@@ -11,7 +11,7 @@ from bench.assets import SIZE
 from bench.baselines.network import HyperNetwork
 from bench.timing import cli
 from hypermix_fast.engines.engine import open_engine
-from hypermix_fast.engines.onnx.runtime import cuda_obstacle
+from hypermix_fast.engines.onnx.cuda import cuda_obstacle
 from hypermix_fast.evaluation.protocols import MetaTest, Sampled
 
 # The largest error of the logits, relative to their norm. What int8 costs a trained model has its own case.

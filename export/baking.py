@@ -5,10 +5,7 @@ import json
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
-from hypermix_fast.data import RESIZE_RULE
 from hypermix_fast.engines.onnx import folder as files
-from hypermix_fast.engines.onnx.scorer import EpisodeScorer
-from hypermix_fast.engines.support import FittedSupport
 from hypermix_fast.export.editing import Editor
 from hypermix_fast.models.config import FORMAT
 from hypermix_fast.prediction.classifier import FewShotClassifier
@@ -17,8 +14,8 @@ UNKNOWN = -1
 _OUTPUTS = {"label": TensorProto.INT64, "score": TensorProto.FLOAT, "best": TensorProto.INT64}
 
 
-def bake(graphs: dict[str, ModelProto], scorer: EpisodeScorer, classifier: FewShotClassifier) -> ModelProto:
-    """Chain the graphs that `scorer` runs, with the batch of images as the queries of one episode."""
+def bake(graphs: dict[str, ModelProto], classifier: FewShotClassifier) -> ModelProto:
+    """Chain an export's graphs, with the batch of images as the queries of one episode."""
     backbone, hypernetwork, scoring = (
         graphs[name] for name in (files.BACKBONE, files.HYPERNETWORK, files.QUERIES)
     )
@@ -29,8 +26,7 @@ def bake(graphs: dict[str, ModelProto], scorer: EpisodeScorer, classifier: FewSh
         helper.make_model(graph, opset_imports=backbone.opset_import, ir_version=backbone.ir_version), "baked"
     )
 
-    weights = FittedSupport(scorer, classifier.features, classifier.labels).weights
-    editor.add("Identity", weights[None], output="weights")
+    editor.add("Identity", classifier.support.weights[None], output="weights")
     count = editor.add("Gather", editor.add("Shape", "images"), 0)
     editor.add("Unsqueeze", editor.add("Range", 0, count, 1), [0], output="queries")
     for node in (*backbone.graph.node, *hypernetwork.graph.node, *scoring.graph.node):
@@ -50,8 +46,8 @@ def bake(graphs: dict[str, ModelProto], scorer: EpisodeScorer, classifier: FewSh
         "unknown_label": str(UNKNOWN),
         "score": classifier.score,
         "threshold": repr(classifier.threshold),
-        "image_size": str(scorer.image_size),
-        "resize": RESIZE_RULE,
+        "image_size": str(classifier.engine.image_size),
+        "resize": classifier.engine.resize.rule,
         "pixels": "upright RGB, uint8, [B, H, W, 3]",
     }
     helper.set_model_props(model, metadata)

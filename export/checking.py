@@ -7,7 +7,9 @@ import numpy as np
 from hypermix_fast.common.arrays import Floats
 from hypermix_fast.common.errors import HyperMixError
 from hypermix_fast.data.images.pixels import Pixels
+from hypermix_fast.engines.agreement import feature_error
 from hypermix_fast.engines.onnx import folder as files
+from hypermix_fast.engines.onnx.runtime import Graph
 from hypermix_fast.engines.onnx.scorer import EpisodeScorer
 from hypermix_fast.engines.torch_engine import TorchEngine
 from hypermix_fast.prediction.classifier import FewShotClassifier
@@ -16,7 +18,7 @@ FEATURE_LIMITS = {"fp32": 1e-3, "fp16": 3e-2, "int8": 0.5}
 DRIFT_LIMIT = 0.4
 HEAD_LIMIT = 1e-3
 _CLASSIFIER_LIMIT = 1e-2  # A GPU may round fp16 differently at another batch size.
-# Episodes, support images, ways and queries. None is a size that was traced.
+# Episodes, support images, ways and queries. All differ from the sizes that were traced.
 _EPISODES = ((1, 1, 1, 1), (3, 10, 4, 5))
 
 
@@ -31,21 +33,19 @@ class Errors(NamedTuple):
 
 
 def check_export(scorer: EpisodeScorer, reference: TorchEngine, images: Pixels, expected: Floats) -> Errors:
-    """`expected` are the features [n, D] of `images` in torch."""
+    """Raise unless every graph agrees with torch. `expected` are torch's features [n, D] of `images`."""
     precision = scorer.precision
     results = [scorer.embed(images[:1]), scorer.embed(images)]
-    if files.WINOGRAD in scorer.config["files"]:
-        results += scorer.graph(files.WINOGRAD).run({"images": images}, ["features"])
-    lengths = np.linalg.norm(expected, axis=1).clip(1e-12)
-    distances = [np.linalg.norm(got - expected[: len(got)], axis=1) / lengths[: len(got)] for got in results]
-    error = float(np.concatenate(distances).max())
+    for name in {files.BACKBONE, files.WINOGRAD, files.FUSED} & set(scorer.config["files"]):
+        results += scorer.graph(name).run({"images": images}, ["features"])
+    error = float(np.max([feature_error(got, expected[: len(got)]) for got in results]))
     advice = "" if precision == "fp32" else ": export it in " + ("fp16" if precision == "int8" else "fp32")
     _within(
         error, FEATURE_LIMITS[precision], f"the {precision} features are off by", "of their length" + advice
     )
     drift = None
     if precision == "int8":
-        # Features share a large common part, beside which a ruinous error can look small.
+        # All features share a large common part, which can hide a serious error.
         exact, rough = (reference.encode(features)[1].numpy() for features in (expected, results[1]))
         drift = float(np.linalg.norm(rough - exact) / (np.linalg.norm(exact - exact.mean(0)) + 1e-12))
         _within(drift, DRIFT_LIMIT, "int8 moves an image by", "of the spread between images" + advice)
@@ -54,9 +54,9 @@ def check_export(scorer: EpisodeScorer, reference: TorchEngine, images: Pixels, 
     return Errors(error, drift, head)
 
 
-def check_classifier(scorer: EpisodeScorer, classifier: FewShotClassifier, images: Pixels) -> None:
+def check_classifier(graph: Graph, classifier: FewShotClassifier, images: Pixels) -> None:
     """The single file must score as the classifier that it was made from."""
-    (got,) = scorer.graph(files.CLASSIFIER).run({"images": images[:3]}, ["score"])
+    (got,) = graph.run({"images": images[:3]}, ["score"])
     wanted = np.array([prediction.score for prediction in classifier.predict(images[:3])])
     error = float(np.abs(got - wanted).max() / np.abs(wanted).max(initial=1))
     _within(error, _CLASSIFIER_LIMIT, f"the scores of {files.CLASSIFIER} are off by", "of the largest")
@@ -73,9 +73,9 @@ def _head_error(scorer: EpisodeScorer, reference: TorchEngine, features: Floats)
         labels[1:, :, 0] = 0  # A class that is only padding.
         logits, _ = reference.score_episodes(theirs, support, queries, "logits", labels)
         scale = np.abs(logits[np.isfinite(logits)]).max(initial=1)
-        for output in ("logits", *files.SCORE_OUTPUTS):
-            got, best = scorer.score_episodes(ours, support, queries, output, labels)
-            wanted, _ = reference.score_episodes(theirs, support, queries, output, labels)
+        for score in ("logits", *files.SCORE_OUTPUTS):
+            got, best = scorer.score_episodes(ours, support, queries, score, labels)
+            wanted, _ = reference.score_episodes(theirs, support, queries, score, labels)
             errors.append(np.abs(got[got != wanted] - wanted[got != wanted]) / scale)
         errors.append(
             (logits.max(-1) - np.take_along_axis(logits, best[..., None], -1)[..., 0]).ravel() / scale

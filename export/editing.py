@@ -40,6 +40,17 @@ class Editor:
         name = conv.input[2] if len(conv.input) > 2 else ""
         return self.array(name) if name else np.zeros(self.constants[conv.input[1]].dims[0], np.float32)
 
+    def linear(self, name: str) -> tuple[str, NDArray[Any], NDArray[Any]] | None:
+        """If a value is `x @ weight + bias` with constant weights: the name of x, the weight and the bias."""
+        node, bias = self.producers.get(name), None
+        if node and node.op_type == "Add" and self.has_fixed_weights(node):
+            node, bias = self.producers.get(node.input[0]), self.array(node.input[1])
+        if not node or node.op_type != "MatMul" or not self.has_fixed_weights(node):
+            return None
+        weight = self.array(node.input[1])
+        bias = np.zeros(weight.shape[-1], weight.dtype) if bias is None else bias
+        return (node.input[0], weight, bias) if weight.shape[1:] == bias.shape and bias.ndim == 1 else None
+
     def constant(self, value: Any) -> str:
         """Equal constants are stored once, whichever nodes use them."""
         tensor = numpy_helper.from_array(np.asarray(value))

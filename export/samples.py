@@ -1,11 +1,12 @@
 """The images on which an export is calibrated and checked."""
 
-from pathlib import Path
+from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from hypermix_fast.common.errors import InputError
-from hypermix_fast.data import DataSource, find_images, open_split, read_images, synthetic_images
+from hypermix_fast.data import Resize, each_image, open_split, read_images, synthetic_images
 from hypermix_fast.data.images.pixels import Pixels
 from hypermix_fast.data.images.reading import is_path
 
@@ -18,16 +19,22 @@ def check_images(size: int) -> Pixels:
     return synthetic_images(5, 1).load_all(size)
 
 
-def calibration_images(data: DataSource, size: int) -> tuple[Pixels, Pixels]:
-    """Images to calibrate on, and others to check on, from the training split or a plain folder of photos."""
+def calibration_images(data: Any, resize: int | Resize) -> tuple[Pixels, Pixels]:
+    """Images to calibrate on, and others to check on, from the training split or from unlabelled images."""
     try:
         images = open_split(data, "train")
     except InputError:
-        if not is_path(data) or not Path(str(data)).is_dir() or not (paths := list(find_images([str(data)]))):
-            raise
-        pixels = read_images([paths[row] for row in _draw(len(paths))], size)
+        sources: Any = each_image(data)
+        if is_path(data):
+            sources = list(sources)
+        if hasattr(sources, "__len__"):
+            chosen = [sources[row] for row in _draw(len(sources))]
+        else:  # A stream may be endless, so its first images are used.
+            first = read_images(islice(sources, CALIBRATION_IMAGES + HELD_OUT_IMAGES), resize)
+            chosen = list(first[_draw(len(first))])
+        pixels = read_images(chosen, resize)
     else:
-        pixels = images.load(_draw(len(images)), size)
+        pixels = images.load(_draw(len(images)), resize)
     held = min(HELD_OUT_IMAGES, max(len(pixels) // 5, MIN_IMAGES // 2))
     return pixels[held:], pixels[:held]
 

@@ -9,6 +9,7 @@ from hypermix_fast.export.editing import Editor, attributes
 def simplify(model: ModelProto) -> ModelProto:
     editor = Editor(model, "simple")
     rules = {"BatchNormalization": _fold_batch_norm, "Sub": _widen_colours, "Div": _widen_colours}
+    rules["Mul"] = _fold_scale
     for node in model.graph.node:
         if node.op_type not in rules or not rules[node.op_type](editor, node):
             editor.keep(node)
@@ -27,8 +28,20 @@ def _widen_colours(editor: Editor, node: NodeProto) -> bool:
     return True
 
 
+def _fold_scale(editor: Editor, node: NodeProto) -> bool:
+    """Fold a constant gain for each channel, such as a ViT's LayerScale, into the linear layer before it."""
+    linear = editor.linear(node.input[0]) if editor.has_fixed_weights(node) else None
+    if linear is None or len(editor.readers[node.input[0]]) > 1:
+        return False
+    (source, weight, bias), gain = linear, editor.array(node.input[1])
+    if gain.shape != bias.shape:
+        return False
+    editor.add("Add", editor.add("MatMul", source, weight * gain), bias * gain, output=node.output[0])
+    return True
+
+
 def _fold_batch_norm(editor: Editor, norm: NodeProto) -> bool:
-    """The exporter leaves some, such as those that follow a max pool."""
+    """Fold a BatchNorm into its convolution. torch's exporter misses some, such as those after a max pool."""
     source = editor.producers.get(norm.input[0])
     pool = source if source and source.op_type == "MaxPool" else None
     conv = editor.producers.get(pool.input[0]) if pool else source

@@ -23,6 +23,7 @@ from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.ops.logits import LOGIT_SCORES, NO_RIVAL, class_logits, score_logits
 
 OPSET = 18  # From opset 22, MaxPool has no CUDA kernel.
+IR_VERSION = 8  # The lowest that holds opset 18, so that old runtimes load the files.
 
 _RESULTS = ("logits", "prediction", *LOGIT_SCORES)
 # A prefix tells an input from the output of an earlier graph that has the same name.
@@ -57,7 +58,7 @@ class _Parts(nn.Module):
         labels: Tensor,
         queries: Tensor,
     ) -> tuple[Tensor, ...]:
-        weights = self.head.weights(embedding(support, codes), labels, "torch")
+        weights = self.head.weights(embedding(support, codes), labels)
         logits = class_logits(embedding(queries, vectors), weights)
         # ONNX Runtime's log-sum-exp underflows when a row starts with -inf and the rest are far below zero.
         finite = torch.threshold(logits, NO_RIVAL, NO_RIVAL)
@@ -107,12 +108,14 @@ def trace(module: nn.Module, examples: dict[str, tuple[Tensor, int]], outputs: S
     assert program is not None
     if program.model.opset_imports[""] != OPSET:
         raise InputError(
-            f"this model needs ONNX opset {program.model.opset_imports['']}, and we write {OPSET}"
+            f"this model needs ONNX opset {program.model.opset_imports['']}, but exports use {OPSET}"
         )
     ClearMetadataAndDocStringPass()(program.model)  # They hold stack traces, with the paths of this machine.
     for value in onnx_ir.convenience.create_value_mapping(program.model.graph).values():
         value.metadata_props.clear()
-    return program.model_proto
+    model = program.model_proto
+    model.ir_version = IR_VERSION
+    return model
 
 
 @contextmanager

@@ -15,6 +15,8 @@ _PACKAGES = {
     "torch": "training, export and saved models",
     "safetensors": "saved models",
     "timm": "timm:NAME backbones",
+    "transformers": "hf:NAME backbones",
+    "torchvision": "decoding JPEG files on a GPU",
     "onnx": "export",
     "onnxscript": "export",
     "rich": "progress bars",
@@ -22,15 +24,10 @@ _PACKAGES = {
 }
 _ALWAYS_NEEDED = ("numpy", "pillow")
 _RUNTIMES = ("onnxruntime-gpu", "onnxruntime")
-# The smallest ONNX model: y = Relu(x) on one float, in opset 18. Building it would need the onnx package.
-_RELU = bytes.fromhex(
-    "08083a330a0c0a0178120179220452656c751201675a0f0a0178120a0a08080112040a"
-    "020801620f0a0179120a0a08080112040a02080142040a001012"
-)
 
 
 class Finding(NamedTuple):
-    """`fatal` marks what is broken, as against absent or slow."""
+    """One line of the report. `fatal` marks what is broken, rather than absent or slow."""
 
     topic: str
     state: str
@@ -42,7 +39,7 @@ class Finding(NamedTuple):
 
 
 def examine(device: str = "auto") -> list[Finding]:
-    """Run one small op in each engine that is installed, on the device that a command would choose."""
+    """Run a small convolution in each engine that is installed, on the device that a command would choose."""
     python = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
     findings = [Finding("hypermix-fast", f"{__version__}, {python}")]
     for name, use in _PACKAGES.items():
@@ -89,7 +86,8 @@ def _torch(name: str) -> Iterator[Finding]:
     _, best = softmax_max(
         torch.tensor([[0.0, 1.0]], device=device), backend="torch" if obstacle else "triton"
     )
-    if best.item() != 1:
+    x = torch.full((1, 1, 1, 1), 3.0, device=device)
+    if best.item() != 1 or torch.conv2d(x, x).item() != 9:
         raise RuntimeError("a test op gave the wrong answer")
     yield Finding(
         "saved models", f"torch on {device}; training in {'bf16' if use_bf16('auto', device) else 'fp32'}"
@@ -102,17 +100,14 @@ def _torch(name: str) -> Iterator[Finding]:
 
 
 def _onnxruntime(name: str) -> Iterator[Finding]:
-    import numpy as np
-
     from hypermix_fast.engines.onnx.runtime import Runtime
 
-    # A runtime that has to leave CUDA gives the reason and the cure as a warning.
+    # A runtime that has to leave CUDA gives the reason and the fix as a warning.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         runtime = Runtime(name)
-        (result,) = runtime.open(_RELU).run({"x": np.array([-1], np.float32)}, ["y"])
-    if result != 0:
-        raise RuntimeError("a test graph gave the wrong answer")
+    if problem := runtime.try_convolution():
+        raise RuntimeError(problem)
     fix = "; ".join(str(warning.message) for warning in caught)
     yield Finding("exported models", f"onnxruntime {runtime.provider}", fix)
 

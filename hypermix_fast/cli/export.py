@@ -1,7 +1,6 @@
 """The command that exports."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -14,14 +13,17 @@ def export(
     model: Model,
     out: Out,
     precision: Annotated[str, Option(help="fp32, fp16 (for GPUs) or int8 (for CPUs).")] = "fp32",
-    calibrate: Annotated[str | None, Option(metavar="DATA", help="Images like yours, for int8.")] = None,
+    calibrate: Annotated[
+        str | None, Option(metavar="DATA", help="Typical images, to calibrate int8 on.")
+    ] = None,
     support: Annotated[
-        Path | None, Option(metavar="DIR", help="Also write one file with these classes.")
+        str | None,
+        Option(metavar="DATA", help="Labelled images: also write classifier.onnx for their classes."),
     ] = None,
     keep: Annotated[
-        float | None, Option(help="The share of known images that it keeps. Default: 0.9.")
+        float | None, Option(help="The share of known images that the classifier keeps. Default: 0.9.")
     ] = None,
-    threshold: Annotated[float | None, Option(help="A score to use as its threshold instead.")] = None,
+    threshold: Annotated[float | None, Option(help="The lowest known score, in place of --keep.")] = None,
     image_size: ImageSize = None,
     overwrite: Overwrite = False,
     as_json: Json = False,

@@ -1,7 +1,8 @@
-"""From images in any form to features. One batch is decoded while the one before it is embedded."""
+"""From images in any form to features. One chunk is decoded while the one before it is embedded."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,30 +11,32 @@ from hypermix_fast.common.progress import track
 from hypermix_fast.data import ImageBatch, ImageSet, ImageSource, stream_images
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.data.images.batches import one_ahead
+from hypermix_fast.data.images.identity import Hashes
+from hypermix_fast.data.images.pixels import Pixels
+from hypermix_fast.data.sets.hashing import hash_images
+from hypermix_fast.engines.batching import chunk_size, stream_size
 from hypermix_fast.engines.protocol import Engine
 
-_CHUNK_BYTES = 2**24
-_STREAM_IMAGES = 64
+Extra = TypeVar("Extra")
 
 
 def embed_images(
     engine: Engine, images: ImageSet, indices: Indices | None = None, progress: bool = False
 ) -> Floats:
-    """Decode and embed these images, or all, a chunk at a time: [len(indices), D]."""
-    chosen = np.arange(len(images)) if indices is None else indices
-    step = min(1024, max(1, _CHUNK_BYTES // (3 * engine.image_size**2 * 64)) * 64)
-    parts = []
-    loads = (
-        partial(images.load, chosen[start : start + step], engine.image_size)
-        for start in range(0, len(chosen), step)
-    )
-    with track("Embedding images", len(chosen), progress) as advance:
-        for pixels in one_ahead(loads):
-            parts.append(engine.embed(pixels))
-            advance(len(parts[-1]))
-    features = np.concatenate(parts)
-    check_finite(features, lambda rows: images.names(chosen[rows]))
-    return features
+    """The features [len(indices), D] of these images, or of all."""
+    return _embed(engine, images, indices, progress, lambda rows, pixels: None)[0]
+
+
+def embed_and_hash(
+    engine: Engine,
+    images: ImageSet,
+    indices: Indices | None = None,
+    progress: bool = False,
+    bursts: bool = False,
+) -> tuple[Floats, Hashes]:
+    """The results of `embed_images` and `hash_images`, from one decoding where its pixels serve both."""
+    features, hashes = _embed(engine, images, indices, progress, partial(hash_images, images, bursts=bursts))
+    return features, np.concatenate(hashes)
 
 
 def stream_features(
@@ -41,6 +44,35 @@ def stream_features(
 ) -> Iterator[tuple[ImageBatch, Floats]]:
     """Yield each batch with the features of its readable images, in bounded memory."""
     if batch_size is None:
-        batch_size = max(1, min(_STREAM_IMAGES, 2 * _CHUNK_BYTES // (3 * engine.image_size**2)))
-    for batch in stream_images(sources, engine.image_size, batch_size):
-        yield batch, engine.embed(batch.pixels) if batch.sources else np.empty((0, engine.dim), np.float32)
+        batch_size = stream_size(engine.hardware, engine.image_size)
+    for batch in stream_images(sources, engine.resize, batch_size):
+        yield batch, engine.embed(batch.pixels)
+
+
+def _embed(
+    engine: Engine,
+    images: ImageSet,
+    indices: Indices | None,
+    progress: bool,
+    examine: Callable[[Indices, Pixels], Extra],
+) -> tuple[Floats, list[Extra]]:
+    """The features, and what `examine` makes of each chunk's rows and pixels on the decoding thread."""
+    chosen = np.arange(len(images)) if indices is None else indices
+    step = chunk_size(engine.hardware, engine.image_size)
+
+    def read(rows: Indices) -> tuple[Pixels, Extra]:
+        pixels = images.load(rows, engine.resize)
+        return pixels, examine(rows, pixels)
+
+    # A short last chunk joins the one before it, or a GPU would prepare another batch size for it alone.
+    chunks = np.split(chosen, range(step, len(chosen) - step // 4, step))
+    parts, extras = [], []
+    engine.expect(len(chosen))
+    with track("Embedding images", len(chosen), progress) as advance:
+        for pixels, extra in one_ahead(partial(read, rows) for rows in chunks):
+            parts.append(engine.embed(pixels))
+            extras.append(extra)
+            advance(len(pixels))
+    features = np.concatenate(parts)
+    check_finite(features, lambda rows: images.names(chosen[rows]))
+    return features, extras

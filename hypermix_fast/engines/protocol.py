@@ -1,5 +1,6 @@
 """What evaluation and prediction need from whatever runs a model."""
 
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
@@ -7,6 +8,11 @@ from numpy.typing import NDArray
 from hypermix_fast.common.arrays import Floats
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.data.images.resizing import Resize
+
+FORKED_CUDA = (
+    "CUDA cannot run in a process that was forked after its parent used it: "
+    'start workers with multiprocessing.get_context("spawn"), or pass device="cpu"'
+)
 
 
 @runtime_checkable
@@ -21,12 +27,19 @@ class Engine(Protocol):
     resize: Resize
     image_size: int  # The same as `resize.size`.
     dim: int  # The number of features.
+    hardware: str  # "cuda" or "cpu": whose batch sizes suit it.
     default_score: str
     history: dict[str, Any]
     fits_classes_apart: bool  # Whether a class's weights depend on its own images alone.
 
+    def expect(self, count: int) -> None:
+        """Announce how many images are about to be embedded. A long job can repay more preparation."""
+
     def embed(self, images: NDArray[Any]) -> Floats:
         """Any number of images [n, H, W, 3] -> features [n, D]."""
+
+    def embed_exactly(self, images: NDArray[Any]) -> Floats:
+        """The same, in the widest precision that the model has, whatever `embed` uses for speed."""
 
     def encode(self, features: Floats) -> Any:
         """Run the head's per-image part on features [n, D]. The resulting table stays on the device."""
@@ -47,3 +60,6 @@ class Engine(Protocol):
 
     def score_queries(self, weights: Any, table: Any, queries: Indices, score: str) -> tuple[Floats, Indices]:
         """Score queries [Q] against the result of `to_device`."""
+
+    def copy_model(self, folder: Path) -> None:
+        """Write the model's files into an empty folder, which `open_engine` can then open."""

@@ -1,39 +1,50 @@
-"""The torch engine."""
+"""The engine that runs a model in torch."""
 
-import copy
-from typing import Any
+import pickle
+from collections.abc import Iterable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from hypermix_fast.common.arrays import Floats
-from hypermix_fast.common.errors import InputError, check_choice
+from hypermix_fast.common.arrays import Floats, as_array
+from hypermix_fast.common.errors import HyperMixError, InputError, check_choice
+from hypermix_fast.data import Resize
 from hypermix_fast.data.episodes import Indices
-from hypermix_fast.data.images.resizing import Resize
-from hypermix_fast.models.backbone import Backbone, evaluating
+from hypermix_fast.engines.batching import CHUNK_FLOATS, gpu_batch_size
+from hypermix_fast.engines.protocol import FORKED_CUDA
+from hypermix_fast.engines.speedups.compiling import CompiledWhenLong, Run
+from hypermix_fast.engines.speedups.half import DTYPES, auto_precision, half_copy
+from hypermix_fast.engines.speedups.uploads import upload_batches
+from hypermix_fast.engines.views import eval_view, survive_fork
+from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.devices import DeviceName, pick_device
-from hypermix_fast.models.heads import HEADS, Head
-from hypermix_fast.models.hypermix import HyperMix
-from hypermix_fast.models.saving import load
-from hypermix_fast.models.sources import open_backbone
+from hypermix_fast.models.heads import UNTRAINED_HEADS, Head, HeadSource, make_head
+from hypermix_fast.models.hypermix import HyperMix, write_model
+from hypermix_fast.models.sources import open_model
 from hypermix_fast.ops import class_logits, score_episodes, score_logits
 from hypermix_fast.ops.logits import SCORES
 
-PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-UNTRAINED_HEADS = ("cosine", "protonet", "finetune")
-
-# How much goes through at once: what fits a CPU's cache, or what fills a GPU.
 _BATCH_PIXELS = {"cpu": 2**17, "cuda": 2**21}
-_BATCH_FLOATS = {"cpu": 2**20, "cuda": 2**27}
 _ENCODE_ROWS = 2048
 
 
-class TorchEngine:
-    """Runs a head, and a backbone if there is one, on their device. See `Engine` for the methods.
+class _Modules(NamedTuple):
+    head: Head
+    backbone: Backbone | None
+    half: Backbone | None
 
-    `precision` applies to the backbone; the head always runs in float32.
+
+class TorchEngine:
+    """Runs a head, and a backbone if there is one, which are on `device`. See `Engine` for the methods.
+
+    Its `head` and `backbone` are eval-mode views that share the given modules' weights, so it is cheap to
+    make one for a model in training. `precision` is the backbone's, and the head always runs in float32.
+    A half precision means half weights on a GPU or under "auto", and otherwise autocast.
     """
 
     def __init__(
@@ -46,34 +57,97 @@ class TorchEngine:
         precision: str = "fp32",
         history: dict[str, Any] | None = None,
     ) -> None:
-        check_choice("precision", precision, PRECISIONS)
-        self.head, self.backbone, self.device, self.precision = head, backbone, device, precision
-        self.name = f"torch {device.type}" + ("" if precision == "fp32" else f" {precision}")
-        self.resize = Resize(backbone.image_size if backbone else 1)
+        check_choice("precision", precision, ("auto", *DTYPES))
+        self.device, self.asked_precision = device, precision
+        self.hardware = "cuda" if device.type == "cuda" else "cpu"
+        self.precision = auto_precision(device) if precision == "auto" else precision
+        backbone, half = None if backbone is None else eval_view(backbone), None
+        if (
+            backbone is not None
+            and self.precision != "fp32"
+            and (precision == "auto" or device.type == "cuda")
+        ):
+            half = half_copy(backbone, self.precision)
+        if half is None and precision == "auto":
+            self.precision = "fp32"
+        self._modules = _Modules(eval_view(head), backbone, half)
+        self.name = f"torch {device.type}" + ("" if self.precision == "fp32" else f" {self.precision}")
+        self.resize = Resize(1) if backbone is None else backbone.resize
         self.image_size, self.dim = self.resize.size, head.dim
-        self.fits_classes_apart = head.averages_codes or head.kind == "protonet"
+        self.fits_classes_apart = head.separate_classes
         self.default_score = score or head.default_score
         self.history = history or {}
-        self._hardware = "cuda" if device.type == "cuda" else "cpu"
+
+    @property
+    def head(self) -> Head:
+        return self._modules.head
+
+    @property
+    def backbone(self) -> Backbone | None:
+        """The backbone in float32, whatever the precision."""
+        return self._modules.backbone
 
     @property
     def batch_size(self) -> int:
-        size = max(8, _BATCH_PIXELS[self._hardware] // self.image_size**2)
-        # On a GPU, a power of two: only the last batch of a run is then padded.
-        return 1 << size.bit_length() - 1 if self._hardware == "cuda" else size
+        """A batch that stays in a CPU's cache, or whose gradients fit on a GPU."""
+        size = max(8, _BATCH_PIXELS[self.hardware] // self.image_size**2)
+        return 1 << size.bit_length() - 1 if self.hardware == "cuda" else size
+
+    def model(self) -> HyperMix:
+        """The head and the backbone as one model, which shares their weights."""
+        assert self.backbone
+        model = HyperMix(self.backbone, self.head, self.default_score)  # type: ignore[arg-type]
+        model.history = self.history
+        return model
+
+    def copy_model(self, folder: Path) -> None:
+        self._check_process()
+        write_model(self.model(), folder)
+
+    def expect(self, count: int) -> None:
+        if isinstance(self._run, CompiledWhenLong):
+            self._run.expect(count)
+
+    def embed(self, images: NDArray[Any]) -> Floats:
+        images = as_array(images)
+        if not len(images):
+            return np.empty((0, self.dim), np.float32)
+        self._check_process()
+        features = self._embed(images, self._run)
+        if self.precision != "fp32" and (overflowed := ~np.isfinite(features).all(1)).any():
+            features[overflowed] = self.embed_exactly(images[overflowed])
+        return features
+
+    def embed_exactly(self, images: NDArray[Any]) -> Floats:
+        self._check_process()
+        assert self.backbone
+        return self._embed(images, partial(self._features, self.backbone))
 
     @torch.no_grad()
-    def embed(self, images: NDArray[Any]) -> Floats:
-        assert self.backbone
-        dtype, parts = PRECISIONS[self.precision], []
-        with evaluating(self.backbone), torch.autocast(self.device.type, dtype, self.precision != "fp32"):
-            for batch in self.tensor(images).split(self.batch_size):
-                count = len(batch)
-                if self._hardware == "cuda" and (missing := (1 << max(count - 1, 7).bit_length()) - count):
-                    # cuDNN plans afresh for each new shape.
-                    batch = torch.cat([batch, batch.new_zeros(missing, *batch.shape[1:])])
-                parts.append(self._features(self.backbone, batch)[:count].float())
-        return torch.cat(parts).cpu().numpy()
+    def _embed(self, images: NDArray[Any], run: Run) -> Floats:
+        batches: Iterable[Tensor]
+        if self.hardware == "cuda":
+            batches = upload_batches(_on_host(images), gpu_batch_size(self.image_size), self._upload_stream)
+        else:
+            batches = self.tensor(images).split(self.batch_size)
+        with torch.autocast(self.device.type, enabled=False):
+            return torch.cat([run(batch).float() for batch in batches])[: len(images)].cpu().numpy()
+
+    @cached_property
+    def _run(self) -> Run:
+        """The fastest way to a batch's features."""
+        _, backbone, half = self._modules
+        assert backbone
+        run: Run = partial(self._features, half or backbone)
+        if half is None and self.precision != "fp32":
+            return partial(_under_autocast, run, DTYPES[self.precision])
+        if self.hardware == "cuda" and backbone.adapter.capturable:
+            return CompiledWhenLong(run, self.image_size, gpu_batch_size(self.image_size))
+        return run
+
+    @cached_property
+    def _upload_stream(self) -> Any:
+        return torch.cuda.Stream(self.device) if self.device.type == "cuda" else torch.cpu.Stream()
 
     def _features(self, backbone: Backbone, images: Tensor) -> Tensor:
         features: Tensor = backbone(images)
@@ -81,8 +155,9 @@ class TorchEngine:
 
     @torch.no_grad()
     def encode(self, features: Floats) -> tuple[Tensor, Tensor]:
-        with evaluating(self.head), torch.autocast(self.device.type, enabled=False):
-            parts = [self.head(rows.float()) for rows in self.tensor(features).split(_ENCODE_ROWS)]
+        batches = self.tensor(features).split(_ENCODE_ROWS)
+        with torch.autocast(self.device.type, enabled=False):
+            parts = [self.head(rows.float()) for rows in batches]
         codes, vectors = zip(*parts, strict=True)
         return self._table(codes), self._table(vectors)
 
@@ -90,7 +165,7 @@ class TorchEngine:
         """On a GPU, rows lie a multiple of 16 values apart, so that the kernel reads them as vectors."""
         table = torch.cat(parts)
         width = table.shape[1]
-        if self._hardware == "cuda" and width % 16:
+        if self.hardware == "cuda" and width % 16:
             return nn.functional.pad(table, (0, -width % 16))[:, :width]
         return table
 
@@ -114,7 +189,7 @@ class TorchEngine:
     ) -> tuple[Tensor, Tensor]:
         codes, vectors = table
         each = (support.shape[1] + queries.shape[1]) * (codes.shape[1] + labels.shape[2])
-        size, results = max(1, _BATCH_FLOATS[self._hardware] // each), []
+        size, results = max(1, CHUNK_FLOATS[self.hardware] // each), []
         for shots, soft, asked in zip(
             support.split(size), labels.split(size), queries.split(size), strict=True
         ):
@@ -143,52 +218,78 @@ class TorchEngine:
         return torch.eye(n_way, device=self.device).repeat_interleave(n_shot, 0).expand(episodes, -1, -1)
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(self.device)
+        self._check_process()
+        return _on_host(array).to(self.device)
+
+    def _check_process(self) -> None:
+        survive_fork()
+        if self.device.type == "cuda" and torch.cuda._is_in_bad_fork():
+            raise HyperMixError(FORKED_CUDA)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The modules are unpickled at their first use. An error in unpickling would hang a pool."""
+        rebuilt = ("_modules", "_run", "_upload_stream")
+        state = {name: value for name, value in vars(self).items() if name not in rebuilt}
+        return state | {"_pickled": state.get("_pickled") or pickle.dumps(self._modules)}
+
+    @cached_property
+    def _modules(self) -> _Modules:
+        self._check_process()
+        modules: _Modules = pickle.loads(vars(self)["_pickled"])
+        return modules
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # Nothing about an engine changes.
 
 
-def on_device(module: nn.Module, name: DeviceName) -> tuple[Any, torch.device]:
-    """With "auto" a caller's module runs where it is. For another device it is copied, not moved."""
+def _on_host(array: NDArray[Any]) -> Tensor:
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+
+
+def _under_autocast(run: Run, dtype: torch.dtype, images: Tensor) -> Tensor:
+    with torch.autocast(images.device.type, dtype):
+        return run(images)
+
+
+def _device_for(module: nn.Module, name: DeviceName) -> torch.device:
+    """With "auto", a module that is on a GPU stays on that one."""
     own = next(iter([*module.parameters(), *module.buffers()]), None)
-    if name == "auto" and own is not None:
-        return module, own.device
-    device = pick_device(name)
-    return (module if own is None or own.device == device else copy.deepcopy(module).to(device)), device
+    return own.device if name == "auto" and own is not None and not own.is_cpu else pick_device(name)
 
 
-def feature_engine(head: Head | str, dim: int, device: DeviceName) -> TorchEngine:
+@torch.inference_mode(False)
+def feature_engine(head: HeadSource, dim: int, device: DeviceName) -> TorchEngine:
     """An engine with no backbone, for features of `dim` values."""
+    survive_fork()
     if isinstance(head, str):
         check_choice("head", head, UNTRAINED_HEADS)
-        head = HEADS[head](dim)
-    if not isinstance(head, Head):
-        raise InputError(f"head must be a name or a model's head, not a {type(head).__name__}")
-    if head.dim != dim:
-        raise InputError(f"the head takes {head.dim} features, and these have {dim}")
-    placed, target = on_device(head, device)
-    return TorchEngine(placed, None, target)
+    with torch.random.fork_rng(devices=[]):
+        own = make_head(head, [dim])
+    if own.dim != dim:
+        raise InputError(f"the head takes {own.dim} features, and these have {dim}")
+    target = _device_for(own, device)
+    return TorchEngine(own.to(target), None, target)
 
 
+@torch.inference_mode(False)  # ODIN needs gradients through the copy.
 def open_torch_engine(
-    source: Any, device: DeviceName, image_size: int | None, head: str | None, precision: str
+    source: Any, device: DeviceName, image_size: int | None, head: HeadSource | None, precision: str | None
 ) -> TorchEngine:
-    if not isinstance(source, nn.Module):
-        target = pick_device(device)
-        model = load(source, image_size=image_size).to(target)
-    elif isinstance(source, HyperMix):
-        model, target = on_device(source, device)
-    elif image_size or isinstance(source, Backbone):
-        model, target = on_device(HyperMix(open_backbone(source, image_size), "cosine"), device)
-    else:
-        raise InputError(f"give the image_size that your {type(source).__name__} takes")
-    backbone = model.backbone
-    if image_size not in (None, backbone.image_size):
-        backbone = backbone.with_options(image_size=image_size)
-    if backbone.mean.dtype != torch.float32:
-        raise InputError(f"the model is in {backbone.mean.dtype}: keep it in float32, and choose a precision")
-    history = model.history
-    if head:
-        check_choice("head", head, UNTRAINED_HEADS)
-        # Its thresholds belong to the other head.
-        history = {"training_classes": history.get("training_classes", ())}
-        model = HyperMix(backbone, head)
-    return TorchEngine(model.head, backbone, target, score=model.score, precision=precision, history=history)
+    """An engine with its own copy of the model. Another engine lends the options that are not given."""
+    survive_fork()
+    if isinstance(source, TorchEngine):
+        device, precision = source.device if device == "auto" else device, precision or source.asked_precision
+        source = source.model()
+    model = open_model(source, image_size, head)
+    if (dtype := model.backbone.mean.dtype) != torch.float32:
+        raise InputError(f"the model is in {dtype}: keep it in float32, and choose a precision")
+    target = _device_for(model, device)
+    model.to(target)
+    return TorchEngine(
+        model.head,
+        model.backbone,
+        target,
+        score=model.score,
+        precision=precision or "auto",
+        history=model.history,
+    )

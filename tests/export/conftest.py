@@ -9,10 +9,10 @@ from torch import nn
 
 from hypermix_fast.data import synthetic_images
 from hypermix_fast.export import exporter
-from hypermix_fast.models.backbone import Backbone
+from hypermix_fast.models.backbone import Backbone, resnet12_backbone
 from hypermix_fast.models.hypermix import HyperMix
-from hypermix_fast.models.networks import resnet12_backbone, timm_backbone
 from hypermix_fast.models.resnet12 import ResNet12
+from hypermix_fast.models.timm_models import open_named
 
 
 def resnet12(pooling, size, **options):
@@ -21,7 +21,7 @@ def resnet12(pooling, size, **options):
 
 def timm(name, **options):
     """Tracing takes time for each layer, so one block stands for a run of like ones."""
-    backbone = timm_backbone(name, 32, pretrained=False)
+    backbone = open_named(f"timm:{name}", 32, pretrained=False)
     for part in list(backbone.network.modules()):
         if hasattr(part, "blocks"):
             part.blocks = part.blocks[:1]

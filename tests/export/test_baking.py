@@ -10,7 +10,7 @@ from PIL import Image
 
 from hypermix_fast import export_onnx
 from hypermix_fast.common.errors import InputError
-from hypermix_fast.data import synthetic_images, write_class_folders
+from hypermix_fast.data import RESIZE_RULE, synthetic_images, write_class_folders
 from hypermix_fast.prediction.classifier import FewShotClassifier
 from tests import tiny
 
@@ -30,7 +30,7 @@ def photos(tmp_path_factory):
 def run(model, paths):
     session = ort.InferenceSession(model, None, ["CPUExecutionProvider"])
     metadata = session.get_modelmeta().custom_metadata_map
-    assert metadata["resize"] == "shorter side to size, antialiased bicubic, centre crop"
+    assert metadata["resize"] == RESIZE_RULE
     size, images = int(metadata["image_size"]), []
     for path in paths:
         with Image.open(path) as image:

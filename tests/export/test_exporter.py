@@ -13,13 +13,12 @@ from torch import nn
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import read_images, synthetic_images, write_class_folders
 from hypermix_fast.evaluation.evaluator import evaluate
-from hypermix_fast.export import exporter, int8
+from hypermix_fast.export import int8, source
 from hypermix_fast.export.checking import ExportError
 from hypermix_fast.export.exporter import export_onnx
 from hypermix_fast.export.samples import calibration_images
-from hypermix_fast.models.backbone import Backbone
+from hypermix_fast.models.backbone import Backbone, resnet12_backbone
 from hypermix_fast.models.hypermix import HyperMix
-from hypermix_fast.models.networks import resnet12_backbone
 from hypermix_fast.models.resnet12 import ResNet12
 
 
@@ -138,7 +137,7 @@ def test_broken_int8_is_refused_and_the_old_export_stays(exports, tmp_path, monk
 
 
 def test_a_model_too_large_for_onnx_is_refused(exports, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporter, "MAX_BYTES", 1000)
+    monkeypatch.setattr(source, "MAX_BYTES", 1000)
     with pytest.raises(InputError, match="past the limit"):
         export_onnx(exports.model("own"), tmp_path)
 

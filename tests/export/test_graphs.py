@@ -30,7 +30,7 @@ def test_features_match_torch(exports, name, precision, limit):
     model = exports.model(name)
     pixels = exports.pixels(model)[::3]
     wanted = exact(model).embed(torch.from_numpy(pixels)).numpy()
-    scorer = EpisodeScorer(exports.folder(name, precision))
+    scorer = EpisodeScorer(exports.folder(name, precision), exact=precision == "fp32")
     for count in (1, 3, len(pixels)):
         got = scorer.embed(pixels[:count])
         assert got.dtype == np.float32
@@ -70,11 +70,17 @@ def test_every_output_matches_float64(exports, name, episodes, shots, ways, aske
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_graphs_are_valid_and_have_cuda_kernels(exports, name, precision):
     for file in exports.folder(name, precision).glob("*.onnx"):
-        graph = onnx.load(file)
+        graph, fused = onnx.load(file), file.name == "backbone-cuda.onnx"
         onnx.checker.check_model(graph, full_check=True)
-        assert [(opset.domain, opset.version) for opset in graph.opset_import] == [("", 18)]
+        assert [(opset.domain, opset.version) for opset in graph.opset_import] == [
+            ("", 18),
+            *[("com.microsoft", 1)] * fused,
+        ]
+        assert graph.ir_version == onnx.helper.find_min_ir_version_for(graph.opset_import[:1])
         if file.name != "backbone-cpu.onnx":
-            assert {node.op_type for node in graph.graph.node} <= CUDA_OPS
+            assert {node.op_type for node in graph.graph.node} <= CUDA_OPS | (
+                {"Attention"} if fused else set()
+            )
 
 
 def test_energy_survives_a_padded_first_class_and_very_low_logits(exports):

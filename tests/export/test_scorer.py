@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,19 +15,18 @@ import torch
 
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import write_class_folders
-from hypermix_fast.engines.engine import Engine
-from hypermix_fast.engines.onnx import runtime, serving
 from hypermix_fast.engines.onnx import scorer as scorer_module
+from hypermix_fast.engines.onnx import serving
 from hypermix_fast.engines.onnx.scorer import EpisodeScorer
-from hypermix_fast.models.backbone import evaluating
+from hypermix_fast.engines.protocol import Engine
+from hypermix_fast.engines.views import eval_view
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-3}
-no_gpu = pytest.mark.skipif(runtime.count_gpus() > 0, reason="there is a GPU")
 
 
 @pytest.fixture(scope="module")
 def scorer(exports):
-    return EpisodeScorer(exports.folder("average"))
+    return EpisodeScorer(exports.folder("average"), exact=True)
 
 
 @pytest.fixture(scope="module")
@@ -39,9 +39,8 @@ def in_torch(exports):
     """One episode's logits [Q, N], from the model itself."""
 
     def logits(*episode):
-        model = exports.model("average")
-        with torch.no_grad(), evaluating(model):
-            return model(*(torch.tensor(part)[None] for part in episode))[0].numpy()
+        model = eval_view(exports.model("average"))
+        return model(*(torch.tensor(part)[None] for part in episode))[0].numpy()
 
     return logits
 
@@ -53,7 +52,7 @@ def test_it_is_an_engine_and_says_what_runs(exports, scorer):
 
 @pytest.mark.parametrize("group", [1024, 30])
 def test_ragged_episodes_score_as_each_does_alone(scorer, pixels, in_torch, monkeypatch, group):
-    monkeypatch.setattr(serving, "_GROUP_IMAGES", group)
+    monkeypatch.setattr(serving, "chunk_size", lambda *_: group)
     random, names = np.random.default_rng(0), np.array(["ant", "bee", "cat", "dog"])
     sizes = [(1, 1, 1), (9, 4, 2), (3, 2, 0), (5, 3, 7), (2, 2, 3)]
     support, queries = ([random.choice(pixels, size[i], replace=False) for size in sizes] for i in (0, 2))
@@ -96,7 +95,7 @@ def test_chunks_and_hard_labels_change_nothing(scorer, pixels, monkeypatch):
     one_hot = np.tile(np.eye(3)[[0, 0, 1, 1, 2, 2]], (5, 1, 1))
     wanted, best = scorer.score_episodes(table, support.reshape(5, 6), queries, "logits", one_hot)
     for floats in (1, 10_000):
-        monkeypatch.setattr(scorer_module, "_BATCH_FLOATS", {"cpu": floats, "cuda": floats})
+        monkeypatch.setattr(scorer_module, "CHUNK_FLOATS", {"cpu": floats, "cuda": floats})
         got = scorer.score_episodes(table, support.astype(np.uint8), np.asfortranarray(queries), "logits")
         np.testing.assert_allclose(got[0], wanted, **CLOSE)
         np.testing.assert_array_equal(got[1], best)
@@ -173,45 +172,19 @@ def test_damaged_and_foreign_files_are_named(exports, pixels, tmp_path, file, da
 
 def test_the_winograd_graph_may_be_left_behind(exports, scorer, pixels, tmp_path):
     shutil.copytree(exports.folder("average"), tmp_path / "copy", ignore=shutil.ignore_patterns("*-cpu.onnx"))
-    np.testing.assert_allclose(EpisodeScorer(tmp_path / "copy").embed(pixels), scorer.embed(pixels), **CLOSE)
-
-
-@no_gpu
-@pytest.mark.parametrize("device", ["cuda", "cuda:1"])
-def test_asking_for_cuda_without_it_is_an_error(exports, device):
-    with pytest.raises(InputError, match="cannot use CUDA: there is no NVIDIA GPU"):
-        EpisodeScorer(exports.folder("own"), device=device)
-
-
-@no_gpu
-def test_a_cuda_provider_that_does_not_load_is_never_silent(exports, monkeypatch):
-    monkeypatch.setattr(runtime, "count_gpus", lambda: 1)
-    with pytest.raises(InputError, match="cannot use CUDA"):
-        EpisodeScorer(exports.folder("own"), device="cuda")
-    with pytest.warns(UserWarning, match="runs on the CPU, though there is a GPU"):
-        assert EpisodeScorer(exports.folder("own")).provider == "CPUExecutionProvider"
+    np.testing.assert_allclose(
+        EpisodeScorer(tmp_path / "copy", exact=True).embed(pixels), scorer.embed(pixels), **CLOSE
+    )
 
 
 def test_a_batch_to_each_thread_gives_the_same_features_in_order(exports, pixels, monkeypatch):
     wanted = EpisodeScorer(exports.folder("average"), device="cpu", threads=1).embed(pixels)
-    monkeypatch.setattr(scorer_module, "_BATCH_PIXELS", {"cpu": 1})
+    monkeypatch.setattr(scorer_module, "_CPU_PIXELS", 1)
     scorer = EpisodeScorer(exports.folder("average"), device="cpu", threads=2)
-    np.testing.assert_allclose(scorer.embed(np.concatenate([pixels] * 3)), np.tile(wanted, (3, 1)), **CLOSE)
-    assert any(threads == 1 for _, threads in scorer._graphs)
-
-
-def test_cuda_gets_two_batch_shapes_and_plain_convolutions(exports, pixels, monkeypatch):
-    scorer = EpisodeScorer(exports.folder("average"), device="cpu")
-    wanted, graph, sizes = scorer.embed(pixels), scorer.graph("backbone.onnx"), []
-    run = graph.run
-    monkeypatch.setattr(
-        graph, "run", lambda inputs, names: sizes.append(len(inputs["images"])) or run(inputs, names)
-    )
-    monkeypatch.setattr(scorer_module, "_BATCH_PIXELS", {"cuda": 32 * 16 * 16})
-    scorer._runtime.kind = "cuda"
-    for size in (1, 9, 35):
-        np.testing.assert_allclose(scorer.embed(pixels[:size]), wanted[:size], **CLOSE)
-    assert sizes == [8, 32, 32, 8]
+    with mock.patch.object(scorer, "graph", wraps=scorer.graph) as graph:
+        got = scorer.embed(np.concatenate([pixels] * 3))
+    np.testing.assert_allclose(got, np.tile(wanted, (3, 1)), **CLOSE)
+    graph.assert_called_once_with("backbone-cpu.onnx", 1)
 
 
 SERVER = """
@@ -219,7 +192,8 @@ import json, sys
 sys.modules.update(dict.fromkeys(["torch", "onnx", "onnxscript", "triton", "safetensors", "timm"]))
 from hypermix_fast.engines.onnx.scorer import EpisodeScorer
 paths = sys.argv[2:]
-print(json.dumps(EpisodeScorer(sys.argv[1]).score([paths[:4]], [[0, 0, 1, 1]], [paths[4:]])[0][0].tolist()))
+scorer = EpisodeScorer(sys.argv[1], exact=True)
+print(json.dumps(scorer.score([paths[:4]], [[0, 0, 1, 1]], [paths[4:]])[0][0].tolist()))
 """
 
 

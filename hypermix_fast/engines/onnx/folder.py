@@ -8,6 +8,7 @@ from hypermix_fast.common.errors import InputError
 
 BACKBONE = "backbone.onnx"
 WINOGRAD = "backbone-cpu.onnx"
+FUSED = "backbone-cuda.onnx"
 HYPERNETWORK = "hypernetwork.onnx"
 HEAD = "head.onnx"
 QUERIES = "queries.onnx"

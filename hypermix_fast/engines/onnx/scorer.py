@@ -1,30 +1,32 @@
 """An exported model in ONNX Runtime. Nothing here imports torch or onnx."""
 
-import threading
+import shutil
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hypermix_fast.common.arrays import Floats, check_finite
+from hypermix_fast.common.arrays import Floats, as_array, check_finite
 from hypermix_fast.common.errors import InputError
-from hypermix_fast.common.files import StrPath
+from hypermix_fast.common.files import StrPath, write_json
 from hypermix_fast.common.outputs import CONFIG
-from hypermix_fast.data import ImageSource
+from hypermix_fast.data import ImageSource, Resize
 from hypermix_fast.data.episodes import Indices
-from hypermix_fast.data.images.resizing import Resize
+from hypermix_fast.data.images.pixels import Pixels
+from hypermix_fast.engines.batching import CHUNK_FLOATS
 from hypermix_fast.engines.onnx import folder as files
 from hypermix_fast.engines.onnx.entropy import log_entropy
+from hypermix_fast.engines.onnx.fixed_batch import batch_size_for, open_fixed_batch
 from hypermix_fast.engines.onnx.runtime import Graph, choose_runtime
 from hypermix_fast.engines.onnx.serving import SupportSet, check_soft_labels, choose_score, score_images
-from hypermix_fast.models.config import read_config
+from hypermix_fast.engines.onnx.sessions import Sessions
+from hypermix_fast.models.config import UNIT_RANGE_LIMIT, read_config
 
-# How much goes through at once: what fits a CPU's cache, or what fills a GPU.
-_BATCH_PIXELS = {"cpu": 2**16, "cuda": 2**21}
-_BATCH_FLOATS = {"cpu": 2**20, "cuda": 2**27}
+_CPU_PIXELS = 2**16  # A batch of this size stays in the cache.
 _SMALL_BATCH = 8
 _BATCHES_A_THREAD = 4
 # Fewer images than this do not repay reading Winograd's filters, which are four times the size.
@@ -40,80 +42,139 @@ class Table(NamedTuple):
 
 
 class EpisodeScorer:
-    """Runs an exported folder on "cpu", "cuda" or "cuda:N". Threads may share one scorer.
+    """Runs an exported folder in ONNX Runtime. Threads may share a scorer, and it can be pickled.
 
-    `score` and `with_support` take images. `embed`, `encode` and `score_episodes` are the steps
-    behind them, as `evaluation.engine.Engine` describes. `name` says which provider really runs.
+    `score` and `with_support` take images. `embed`, `encode` and `score_episodes` are the steps behind
+    them. The attribute `name` says which provider really runs.
+
+    Args:
+        folder: A folder that `export_onnx` wrote.
+        device: "cpu", "cuda", "cuda:N", or "auto" for CUDA where it works.
+        threads: The number of CPU threads. The default is OMP_NUM_THREADS, or else the process's cores.
+        exact: Whether an fp32 backbone on a GPU avoids TF32, which is several times faster and moves features
+            by about 0.02% of their length. The default is False, and True for exports in format 1.
     """
 
-    def __init__(self, folder: StrPath, *, device: str = "auto", threads: int | None = None) -> None:
+    def __init__(
+        self, folder: StrPath, *, device: str = "auto", threads: int | None = None, exact: bool | None = None
+    ) -> None:
         self.config = config = read_config(folder, "export")
         self.folder = Path(folder).absolute()
         try:
             self.resize = Resize(config["preprocessing"]["image_size"], config["preprocessing"]["resize"])
-            self.image_size = self.resize.size
-            self.fits_classes_apart: bool = config.get(
-                "fits_classes_apart", config["head"] in files.APART_IN_FORMAT_1
-            )
             self.default_score: str = config["score"]
             self.history: dict[str, Any] = config["history"]
             self.precision: str = config["precision"]
             self.dim: int = config["features"]
+            self.fits_classes_apart: bool = config.get(
+                "fits_classes_apart", config["head"] in files.APART_IN_FORMAT_1
+            )
             for name in (files.BACKBONE, files.HYPERNETWORK, files.HEAD, files.QUERIES):
                 files.check_size(self.folder / name, config["files"][name])
         except (KeyError, TypeError) as error:
             raise InputError(f"{self.folder / CONFIG} is damaged: {error!r}") from error
-        if not (self.folder / files.WINOGRAD).exists():  # It is only faster, so it may be left behind.
-            config["files"].pop(files.WINOGRAD, None)
-        self._runtime = choose_runtime(device, self.precision, threads)
-        self._graphs: dict[tuple[str, int | None], Graph] = {}
-        self._lock = threading.Lock()
-        self.graph(files.HYPERNETWORK)
-        self.provider = self._runtime.provider
+        for name in (files.WINOGRAD, files.FUSED):
+            if not (self.folder / name).exists():  # These are only faster, so they may be left behind.
+                config["files"].pop(name, None)
+        if exact and self.precision != "fp32":
+            raise InputError(f"an {self.precision} export cannot be exact: export the model in fp32")
+        self.exact = self.precision == "fp32" and (config["format"] == 1 if exact is None else exact)
+        self.runtime = choose_runtime(device, self.precision, threads)
+        self.image_size = self.resize.size
+        self.hardware, self.provider = self.runtime.kind, self.runtime.provider
         self.name = f"onnxruntime {self.provider}"
+        self._sessions = Sessions()
+        self.graph(files.HYPERNETWORK)
 
     def score(
         self, support_images: Any, support_labels: Any, query_images: Any, output: str | None = None
     ) -> tuple[Any, Any]:
-        """Score E episodes, which may differ in every size -> (scores, predicted labels).
+        """Score E episodes, which may differ in every size.
 
-        Each argument has one entry an episode: S images, their labels, and Q images. Images are paths, Pillow
-        images or arrays, of any size. Labels are numbers or text [S], or soft labels [S, N]. The results are
-        arrays [E, Q] if `query_images` is an array, and otherwise lists of E arrays [Q].
+        Images are paths, Pillow images or arrays, of any size.
+
+        Args:
+            support_images: For each episode, its S support images.
+            support_labels: For each episode, numbers or text [S], or soft labels [S, N].
+            query_images: For each episode, its Q query images.
+            output: The name of a score, or "logits". The default is the model's own score.
+
+        Returns:
+            The scores and the predicted labels. They are arrays [E, Q] if `query_images` is an array, and
+            otherwise lists of E arrays [Q].
         """
         return score_images(self, support_images, support_labels, query_images, output)
 
     def with_support(self, images: Iterable[ImageSource], labels: Any) -> SupportSet:
-        """Fit one support set, to score any number of queries against it."""
+        """Fit one support set, to score any number of queries against it.
+
+        Args:
+            images: The S support images: paths, Pillow images or arrays, of any size.
+            labels: Numbers or text [S], or soft labels [S, N].
+        """
         return SupportSet(self, images, labels)
 
+    def expect(self, count: int) -> None:
+        """Do nothing: unlike the torch engine, a scorer prepares in the same way for a job of any length.
+
+        Args:
+            count: How many images are about to be embedded.
+        """
+
     def embed(self, images: NDArray[Any]) -> Floats:
-        """Images [n, H, W, 3] of the model's size in 0..255 -> features [n, D]. Floats are rounded."""
-        images = _pixels(images, self.image_size)
-        cuda = self._runtime.kind == "cuda"
-        size = _BATCH_PIXELS[self._runtime.kind] // self.image_size**2
-        size = min(256, 1 << max(size, _SMALL_BATCH).bit_length() - 1)
-        fast = not cuda and len(images) >= _WINOGRAD_IMAGES and files.WINOGRAD in self.config["files"]
+        """Run the backbone, and return features [n, D].
+
+        Args:
+            images: [n, H, W, 3] at the model's size: uint8, or floats in 0..1 or 0..255, which are rounded.
+        """
+        pixels = _pixels(images, self.image_size)
+        if not len(pixels):
+            return np.empty((0, self.dim), np.float32)
+        return self._embed_on_gpu(pixels) if self.hardware == "cuda" else self._embed_on_cpu(pixels)
+
+    def embed_exactly(self, images: NDArray[Any]) -> Floats:
+        """`embed` without TF32, for a few images.
+
+        Args:
+            images: As for `embed`.
+        """
+        if self.hardware == "cpu" or self.exact or self.precision != "fp32":
+            return self.embed(images)
+        inputs = {"images": _pixels(images, self.image_size)}
+        features: Floats = self.graph(files.BACKBONE).run(inputs, ["features"])[0]
+        return features
+
+    def _embed_on_gpu(self, images: Pixels) -> Floats:
+        size = batch_size_for(len(images), self.image_size)
+        name = files.FUSED if files.FUSED in self.config["files"] else files.BACKBONE
+        open_graph = partial(self._open, name, tf32=not self.exact)
+        with self.runtime.lock():
+            embed = self._sessions.get(size, partial(open_fixed_batch, open_graph, size, self.dim, images))
+            return embed(images)
+
+    def _embed_on_cpu(self, images: Pixels) -> Floats:
+        size = min(256, 1 << max(_CPU_PIXELS // self.image_size**2, _SMALL_BATCH).bit_length() - 1)
+        fast = len(images) >= _WINOGRAD_IMAGES and files.WINOGRAD in self.config["files"]
         features = np.empty((len(images), self.dim), np.float32)
-        starts, threads = range(0, len(images), size), self._runtime.threads
+        starts, threads = range(0, len(images), size), self.runtime.threads
         # A batch to each thread beats sharing out each op, as no thread waits for another.
-        apart = not cuda and threads > 1 and len(starts) >= _BATCHES_A_THREAD * threads
+        apart = threads > 1 and len(starts) >= _BATCHES_A_THREAD * threads
         backbone = self.graph(files.WINOGRAD if fast else files.BACKBONE, 1 if apart else None)
 
         def run(start: int) -> None:
-            batch = images[start : start + size]
-            count = len(batch)
-            if cuda:  # cuDNN plans afresh for each new shape.
-                missing = (_SMALL_BATCH if count <= _SMALL_BATCH else size) - count
-                batch = np.pad(batch, [(0, missing), (0, 0), (0, 0), (0, 0)])
-            features[start : start + count] = backbone.run({"images": batch}, ["features"])[0][:count]
+            rows = slice(start, start + size)
+            features[rows] = backbone.run({"images": images[rows]}, ["features"])[0]
 
         with ThreadPoolExecutor(threads) as pool:
             list((pool.map if apart else map)(run, starts))
         return features
 
     def encode(self, features: Floats) -> Table:
-        """Features [n, D] -> a table for `score_episodes`."""
+        """Run the head's per-image part, and return a table for `score_episodes`.
+
+        Args:
+            features: [n, D], as `embed` returns them.
+        """
         features = np.asarray(features, np.float32)
         if features.shape[1:] != (self.dim,) or not len(features):
             raise InputError(
@@ -127,7 +188,15 @@ class EpisodeScorer:
     def score_episodes(
         self, table: Table, support: Indices, queries: Indices, score: str, labels: Floats | None = None
     ) -> tuple[Floats, Indices]:
-        """Score queries [E, Q] against support [E, N, K], or support [E, S] with soft labels [E, S, N]."""
+        """Score E episodes whose images are rows of a table. Returns scores and predicted classes [E, Q].
+
+        Args:
+            table: The result of `encode`.
+            support: Row numbers [E, N, K] for N classes of K images, or [E, S] if `labels` are given.
+            queries: Row numbers [E, Q].
+            score: The name of a score, or "logits" for [E, Q, N].
+            labels: Soft labels [E, S, N].
+        """
         score = choose_score(self, score)
         support = _indices("support", support, "E, N, K" if labels is None else "E, S", table.rows)
         queries = _indices("queries", queries, "E, Q", table.rows)
@@ -140,7 +209,7 @@ class EpisodeScorer:
         support = support.reshape(episodes, shots)
         values = np.empty((episodes, asked, ways) if score == "logits" else (episodes, asked), np.float32)
         best = np.empty((episodes, asked), np.int64)
-        rows = max(1, _BATCH_FLOATS[self._runtime.kind] // (self.dim + ways))
+        rows = max(1, CHUNK_FLOATS[self.hardware] // (self.dim + ways))
         # One episode's queries are split too, but never so finely that fitting its weights again would rule.
         step, width = max(1, rows // (shots + asked)), max(rows, 4 * shots)
         head, tables = self.graph(files.HEAD), {"codes": table.codes, "vectors": table.vectors}
@@ -152,28 +221,68 @@ class EpisodeScorer:
         return values, best
 
     def class_weights(self, table: Table, support: Indices, labels: Floats) -> Floats:
+        """Fit one episode, and return its weights [N, C+1] with the bias last.
+
+        Args:
+            table: The result of `encode`.
+            support: Row numbers [S].
+            labels: Soft labels [S, N] in float32.
+        """
         inputs = {"codes": table.codes, "support": support[None], "labels": labels[None]}
         inputs |= {"vectors": table.vectors, "queries": support[None, :1]}
         weights: Floats = self.graph(files.HEAD).run(inputs, ["weights"])[0][0]
         return weights
 
     def to_device(self, weights: Floats) -> Any:
-        return self._runtime.upload(weights[None])
+        """Put weights where `score_queries` reads them.
+
+        Args:
+            weights: [N, C+1], as `class_weights` returns them.
+        """
+        return self.runtime.upload(weights[None])
 
     def score_queries(
         self, weights: Any, table: Table, queries: Indices, score: str
     ) -> tuple[Floats, Indices]:
+        """Score queries against fitted weights. Returns scores and predicted classes [Q].
+
+        Args:
+            weights: The result of `to_device`.
+            table: The result of `encode`.
+            queries: Row numbers [Q].
+            score: The name of a score, or "logits" for [Q, N].
+        """
         inputs = {"weights": weights, "vectors": table.vectors, "queries": queries[None]}
         values, best = _score(self.graph(files.QUERIES), inputs, choose_score(self, score))
         return values[0], best[0]
 
+    def copy_model(self, folder: Path) -> None:
+        """Copy the export, without a classifier that is baked into it.
+
+        Args:
+            folder: An empty folder.
+        """
+        records = {name: file for name, file in self.config["files"].items() if name != files.CLASSIFIER}
+        for name, record in records.items():
+            files.check_content(self.folder / name, record)
+            shutil.copyfile(self.folder / name, folder / name)
+        write_json(folder / CONFIG, self.config | {"files": records})
+
     def graph(self, name: str, threads: int | None = None) -> Graph:
-        """One of the folder's graphs, loaded on first use. By default a run has all the scorer's threads."""
-        with self._lock:
-            if (name, threads) not in self._graphs:
-                files.check_content(self.folder / name, self.config["files"][name])
-                self._graphs[name, threads] = self._runtime.open(self.folder / name, threads)
-            return self._graphs[name, threads]
+        """One of the folder's graphs, loaded at its first use. It never uses TF32.
+
+        Args:
+            name: Its file name, such as "head.onnx".
+            threads: The CPU threads of a run. The default is all of the scorer's.
+        """
+        with (
+            self.runtime.lock()
+        ):  # Always taken before the sessions' own lock, or two threads could deadlock.
+            return self._sessions.get((name, threads), partial(self._open, name, threads=threads))
+
+    def _open(self, name: str, **options: Any) -> Graph:
+        files.check_content(self.folder / name, self.config["files"][name])
+        return self.runtime.open(self.folder / name, **options)
 
 
 def _score(graph: Graph, inputs: dict[str, Any], score: str) -> tuple[Floats, Indices]:
@@ -182,15 +291,17 @@ def _score(graph: Graph, inputs: dict[str, Any], score: str) -> tuple[Floats, In
     return log_entropy(values) if from_logits else values, best
 
 
-def _pixels(images: NDArray[Any], size: int) -> NDArray[np.uint8]:
-    images = np.asarray(images)
+def _pixels(images: NDArray[Any], size: int) -> Pixels:
+    images = as_array(images)
     if images.shape[1:] != (size, size, 3):
         raise InputError(f"images must have shape [n, {size}, {size}, 3], not {list(images.shape)}")
     if images.dtype == np.uint8:
         return images
-    if images.dtype.kind not in "fiu" or not ((images > -0.5) & (images < 255.5)).all():
-        raise InputError("images must hold numbers in 0..255, with no NaN")
-    return np.asarray(np.rint(images), np.uint8)
+    if images.dtype.kind not in "fiub" or not ((images > -0.5) & (images < 255.5)).all():
+        raise InputError("images must hold numbers in 0..255 or floats in 0..1, with no NaN")
+    if images.dtype.kind in "fb":
+        images = np.where(images.max((1, 2, 3), keepdims=True) <= UNIT_RANGE_LIMIT, images * 255, images)
+    return np.asarray(np.rint(images).clip(0, 255), np.uint8)
 
 
 def _indices(name: str, indices: Indices, axes: str, rows: int) -> Indices:

@@ -1,6 +1,8 @@
 """Scoring users' images and labels with an exported model: ragged episodes, and a fixed support set."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import repeat, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,35 +10,55 @@ from numpy.typing import NDArray
 
 from hypermix_fast.common.arrays import Floats, as_array
 from hypermix_fast.common.errors import InputError, check_choice
-from hypermix_fast.data import ImageSource, read_images
-from hypermix_fast.data.images.batches import refuse
+from hypermix_fast.data import ImageSource, Resize, read_images
+from hypermix_fast.data.episodes import Indices
+from hypermix_fast.data.images.batches import one_ahead
+from hypermix_fast.data.images.failures import raise_failures
 from hypermix_fast.data.images.pixels import Pixels, is_array
-from hypermix_fast.data.images.reading import describe, is_path
+from hypermix_fast.data.images.reading import is_path
+from hypermix_fast.engines.batching import chunk_size
 from hypermix_fast.engines.onnx import folder as files
 from hypermix_fast.engines.protocol import Engine
 from hypermix_fast.engines.support import FittedSupport
 
-_GROUP_IMAGES = 1024  # padding included
-
 
 class SupportSet:
-    """One support set, whose weights stay on the device. `classes` are its labels, one for each logit."""
+    """One support set, whose weights stay on the device. `EpisodeScorer.with_support` makes it.
+
+    The attribute `classes` holds its labels, one for each logit.
+
+    Args:
+        engine: The scorer that runs the model.
+        images: The S support images.
+        labels: Numbers or text [S], or soft labels [S, N].
+    """
 
     def __init__(self, engine: Engine, images: Iterable[ImageSource], labels: Any) -> None:
-        pixels, numbers, self.classes = _read_support(images, labels, engine.image_size)
+        pixels, numbers, self.classes = _read_support(images, labels, engine.resize)
         self._support = FittedSupport(engine, engine.embed(pixels), numbers)
 
     def score(self, images: Iterable[ImageSource], output: str | None = None) -> tuple[Floats, NDArray[Any]]:
-        """Q images -> (scores [Q], predicted labels [Q])."""
-        output = choose_score(self._support.engine, output)
-        none = np.empty((0, len(self.classes)) if output == "logits" else 0, np.float32), self.classes[:0]
-        scores, labels = zip(none, *self._batches(images, output, None), strict=True)
+        """Return the scores [Q] and the predicted labels [Q] of Q images.
+
+        Args:
+            images: Paths, Pillow images or arrays, of any size.
+            output: The name of a score, or "logits". The default is the model's own score.
+        """
+        score = choose_score(self._support.engine, output)
+        none = np.empty((0, len(self.classes)) if score == "logits" else 0, np.float32), self.classes[:0]
+        scores, labels = zip(none, *self._batches(images, score, None), strict=True)
         return np.concatenate(scores), np.concatenate(labels)
 
     def stream(
-        self, images: Iterable[ImageSource], output: str | None = None, batch_size: int | None = None
+        self, images: Iterable[ImageSource], output: str | None = None, batch_size: int = 64
     ) -> Iterator[tuple[Any, Any]]:
-        """Yield (score, predicted label) for each image in turn, in bounded memory."""
+        """Yield (score, predicted label) for each image in turn, in bounded memory.
+
+        Args:
+            images: Any iterable of paths, Pillow images or arrays, even an endless one.
+            output: The name of a score, or "logits". The default is the model's own score.
+            batch_size: How many images are scored together.
+        """
         for scores, labels in self._batches(images, choose_score(self._support.engine, output), batch_size):
             yield from zip(scores.tolist(), labels.tolist(), strict=True)
 
@@ -44,23 +66,32 @@ class SupportSet:
         self, images: Iterable[ImageSource], score: str, size: int | None
     ) -> Iterator[tuple[Floats, NDArray[Any]]]:
         for batch in self._support.score_images(images, score, size):
-            failures = batch.images.failures
-            refuse([(describe(source, f"image {row}"), reason) for row, source, reason in failures])
+            raise_failures(batch.images.failures)
             yield batch.scores, self.classes[batch.best]
 
 
 class _Episode(NamedTuple):
     support: Pixels
-    labels: Floats
+    labels: NDArray[Any]  # One-hot or soft, [S, N].
     classes: NDArray[Any]
     queries: Pixels
 
 
+class _Group(NamedTuple):
+    """Episodes padded to one shape. A padded support image has no weight, and a padded query is dropped."""
+
+    episodes: list[_Episode]
+    pixels: Pixels
+    support: Indices
+    labels: Floats
+    queries: Indices
+
+
 def score_images(
-    scorer: Engine, support: Any, labels: Any, queries: Any, output: str | None
+    engine: Engine, support: Any, labels: Any, queries: Any, score: str | None
 ) -> tuple[Any, Any]:
     """See `EpisodeScorer.score`."""
-    output = choose_score(scorer, output)
+    score = choose_score(engine, score)
     counts = [
         len(part) for part in (support, labels, queries) if hasattr(part, "__len__") and not is_path(part)
     ]
@@ -69,17 +100,18 @@ def score_images(
             "the support images, their labels and the query images each need one entry for every episode; "
             "for one support set, use with_support"
         )
-    episodes = (
-        _read_episode(i, support[i], labels[i], queries[i], scorer.image_size) for i in range(counts[0])
-    )
-    results = (result for group in _groups(episodes) for result in _score_group(scorer, group, output))
+    episodes = (_read_episode(i, support[i], labels[i], queries[i], engine.resize) for i in range(counts[0]))
+    groups = _groups(episodes, chunk_size(engine.hardware, engine.image_size))
+    # The next group is read while this one is scored.
+    ready = takewhile(bool, one_ahead(repeat(partial(next, groups, None))))
+    results = (result for group in ready if group for result in _score_group(engine, group, score))
     scores, predictions = map(list, zip(*results, strict=True))
     if not is_array(queries):
         return scores, predictions
-    if output == "logits":  # A class that an episode lacks never wins.
-        ways = max(part.shape[1] for part in scores)
+    ways = {part.shape[1] for part in scores} if score == "logits" else set()
+    if len(ways) > 1:  # A class that an episode lacks never wins.
         scores = [
-            np.pad(part, [(0, 0), (0, ways - part.shape[1])], constant_values=-np.inf) for part in scores
+            np.pad(part, [(0, 0), (0, max(ways) - part.shape[1])], constant_values=-np.inf) for part in scores
         ]
     return np.stack(scores), np.stack(predictions)
 
@@ -98,20 +130,29 @@ def check_soft_labels(labels: Floats) -> None:
         raise InputError("an episode's soft labels are all zero, so it has no class")
 
 
-def _read_episode(number: int, support: Any, labels: Any, queries: Any, size: int) -> _Episode:
+def _read(images: Any, resize: Resize) -> Pixels:
+    """Pixels that are already what the model takes are not copied."""
+    if is_array(images) and tuple(images.shape[1:]) == (resize.size, resize.size, 3):
+        images = as_array(images)
+        if images.dtype == np.uint8:
+            return images
+    return read_images(images, resize)
+
+
+def _read_episode(number: int, support: Any, labels: Any, queries: Any, size: Resize) -> _Episode:
     try:
         pixels, labels, classes = _read_support(support, labels, size)
         soft = labels if labels.ndim == 2 else labels[:, None] == np.arange(len(classes))
-        return _Episode(pixels, soft, classes, read_images(queries, size))
+        return _Episode(pixels, soft, classes, _read(queries, size))
     except InputError as error:
         raise InputError(f"episode {number}: {error}") from error
 
 
 def _read_support(
-    images: Iterable[ImageSource], labels: Any, size: int
+    images: Iterable[ImageSource], labels: Any, size: Resize
 ) -> tuple[Pixels, NDArray[Any], NDArray[Any]]:
-    """-> pixels [S, H, W, 3], class numbers [S] or soft labels [S, N], and each class's label."""
-    pixels, labels = read_images(images, size), as_array(labels)
+    """Return pixels [S, H, W, 3], class numbers [S] or soft labels [S, N], and each class's label."""
+    pixels, labels = _read(images, size), as_array(labels)
     if not len(pixels):
         raise InputError("there are no support images")
     if labels.ndim not in (1, 2) or len(labels) != len(pixels):
@@ -126,35 +167,39 @@ def _read_support(
     return pixels, columns, classes
 
 
-def _groups(episodes: Iterable[_Episode]) -> Iterator[list[_Episode]]:
+def _groups(episodes: Iterable[_Episode], limit: int) -> Iterator[_Group]:
+    """Gather episodes into groups of at most `limit` images, padding included."""
     group: list[_Episode] = []
     largest = 0
     for episode in episodes:
         size = len(episode.support) + len(episode.queries)
-        if group and (len(group) + 1) * max(largest, size) > _GROUP_IMAGES:
-            yield group
+        if group and (len(group) + 1) * max(largest, size) > limit:
+            yield _padded(group)
             group, largest = [], 0
         group.append(episode)
         largest = max(largest, size)
-    yield group
+    yield _padded(group)
 
 
-def _score_group(scorer: Engine, group: list[_Episode], output: str) -> Iterator[tuple[Floats, NDArray[Any]]]:
-    """Pad the episodes to one shape. A padded support image has no weight, and a padded query is dropped."""
-    sizes = [(*episode.labels.shape, len(episode.queries)) for episode in group]
-    most_shots, most_ways, most_asked = np.max(sizes, 0)
-    support = np.zeros((len(group), most_shots), np.int64)
-    queries = np.zeros((len(group), most_asked), np.int64)
-    labels = np.zeros((len(group), most_shots, most_ways), np.float32)
-    start = 0
-    for row, (shots, ways, asked) in enumerate(sizes):
-        support[row, :shots], queries[row, :asked] = np.split(start + np.arange(shots + asked), [shots])
-        labels[row, :shots, :ways] = group[row].labels
-        start += shots + asked
-    pixels = np.concatenate([part for episode in group for part in (episode.support, episode.queries)])
-    scores, best = scorer.score_episodes(
-        scorer.encode(scorer.embed(pixels)), support, queries, output, labels
-    )
-    for row, (_, ways, asked) in enumerate(sizes):
-        own = scores[row, :asked, :ways] if output == "logits" else scores[row, :asked]
-        yield own, group[row].classes[best[row, :asked]]
+def _padded(episodes: list[_Episode]) -> _Group:
+    shots, ways, asked = np.array([(*episode.labels.shape, len(episode.queries)) for episode in episodes]).T
+    labels = np.zeros((len(episodes), shots.max(), ways.max()), np.float32)
+    for row, episode in enumerate(episodes):
+        labels[row, : shots[row], : ways[row]] = episode.labels
+
+    def rows(starts: Indices, counts: Indices) -> Indices:
+        places = np.arange(counts.max())
+        return np.where(places < counts[:, None], starts[:, None] + places, 0)
+
+    ends = np.cumsum(shots + asked)
+    pixels = np.concatenate([part for episode in episodes for part in (episode.support, episode.queries)])
+    return _Group(episodes, pixels, rows(ends - asked - shots, shots), labels, rows(ends - asked, asked))
+
+
+def _score_group(engine: Engine, group: _Group, score: str) -> Iterator[tuple[Floats, NDArray[Any]]]:
+    table = engine.encode(engine.embed(group.pixels))
+    scores, best = engine.score_episodes(table, group.support, group.queries, score, group.labels)
+    for row, episode in enumerate(group.episodes):
+        asked, ways = len(episode.queries), len(episode.classes)
+        own = scores[row, :asked, :ways] if score == "logits" else scores[row, :asked]
+        yield own, episode.classes[best[row, :asked]]
