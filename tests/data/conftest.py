@@ -51,6 +51,19 @@ def save(tmp_path, noise):
 
 
 @pytest.fixture
+def link():
+    """link(path, target) makes a symbolic link, or skips the test where the user may not, as on Windows."""
+
+    def make(path, target):
+        try:
+            path.symlink_to(Path(target), target_is_directory=(path.parent / target).is_dir())
+        except OSError:
+            pytest.skip("symbolic links are not allowed")
+
+    return make
+
+
+@pytest.fixture
 def under_memory_cap():
     """Open each path in a process with 64 MiB to spare, and return what it said of each."""
     if sys.platform != "linux":

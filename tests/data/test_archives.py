@@ -59,8 +59,8 @@ def test_entries_stay_inside(tmp_path, cache, name):
     assert not list(cache.rglob("*escaped*"))
 
 
-def test_links_are_refused(tmp_path, save):
-    save("photos/a/1.png").with_name("2.png").symlink_to("1.png")
+def test_links_are_refused(tmp_path, save, link):
+    link(save("photos/a/1.png").with_name("2.png"), "1.png")
     with pytest.raises(InputError, match=r"2\.png' is a link"):
         open_split(pack(tmp_path, "tar"))
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from hypermix_fast.common.errors import InputError
-from hypermix_fast.data import open_split, open_training, synthetic_images
+from hypermix_fast.data import open_classes, open_split, open_training, synthetic_images
 from hypermix_fast.data.episodes import EpisodeSampler
 
 
@@ -101,3 +101,62 @@ def test_numbered_classes_are_shared_only_when_the_numbering_is_the_same(noise):
     train = noise(3, 8, 8), [0, 1, 2]
     assert open_split({"train": train, "test": (noise(2, 8, 8), [0, 1])}).novel
     assert not open_split({"train": train, "test": (noise(3, 8, 8), [0, 1, 2])}).novel
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("meta-train", "meta-val", "meta-test"),
+        ("Meta_Training", "metaval", "MetaTest"),
+        ("base", "val", "novel"),
+        ("train_set", "validation set", "testset"),
+        ("train", "eval", "test"),
+        ("train_images", "val_images", "eval"),
+        ("images_background", "valid", "images_evaluation"),
+    ],
+)
+def test_other_spellings_of_the_splits(folders, names):
+    root = folders(*(f"{name}/{label}" for name, label in zip(names, "abc", strict=True)))
+    for data in (root, {name: root / name for name in names}):
+        assert [images.classes for images in (*open_training(data), open_split(data))] == [
+            ["a"],
+            ["b"],
+            ["c"],
+        ]
+
+
+def test_a_plain_name_wins_over_another_spelling(folders):
+    assert open_split(folders("train/a", "test/b", "novel/c")).classes == ["b"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("seg_train/a", "seg_test/b"),
+        ("Train2017/a", "Val2017/b"),
+        ("set/fold1/a", "set/fold2/b"),
+        ("cat/train", "cat/test", "dog/train"),
+        ("one/train/a", "one/test/b", "two/c"),
+        ("monday/cat", "monday/dog", "friday/cat", "friday/dog"),
+        ("a/n01532829", "a/n01558993", "b/n01532829", "b/n01558993"),
+    ],
+)
+def test_folders_that_look_like_splits_are_pooled_only_when_asked(folders, names):
+    root = folders(*names)
+    with pytest.raises(InputError, match=r"look like splits.*open_classes"):
+        open_training(root, min_classes=0)
+    assert open_classes(root).classes == sorted(names)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("Greek/character01", "Greek/character02", "Latin/character01", "Latin/character02"),
+        ("bolt/bent", "bolt/good", "nut/bent", "nut/good", "pin/bent", "pin/good"),
+        ("base/round", "lid/flat"),
+        ("lab/test_tube", "lab/flask", "vehicle/bus", "vehicle/train"),
+        ("contest/a", "restraint/b"),
+    ],
+)
+def test_nested_classes_are_not_taken_for_splits(folders, names):
+    assert open_split(folders(*names)).classes == sorted(names)

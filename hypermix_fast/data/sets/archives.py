@@ -16,7 +16,7 @@ from hypermix_fast.data.sets.unpickle import check_not_web_page
 
 MAX_BYTES = 256 * 2**30
 MAX_ENTRIES = 2_000_000
-# Images hardly compress. Past the first GiB, a higher ratio than this is no data set.
+# Images hardly compress, so an archive that unpacks to over 1 GiB at a higher ratio is not a data set.
 MAX_RATIO = 100
 
 _MAX_HEADER = 2**20
@@ -49,7 +49,7 @@ def unpack(archive: Path) -> Path:
 def _extract(archive: Path, folder: Path, limit: int) -> None:
     entries = _zip_files if archive.suffix.lower() == ".zip" else _tar_files
     for name, stream in entries(archive, limit):
-        # Windows' rules are the stricter: they also know drives and backslashes.
+        # Windows' rules are stricter, since they also cover drive letters and backslashes.
         path = PureWindowsPath(name)
         if path.anchor or ".." in path.parts:
             raise InputError(f"its entry {name!r} points outside it")
@@ -64,7 +64,7 @@ def _zip_files(path: Path, limit: int) -> Iterator[tuple[str, IO[bytes]]]:
         entries = archive.infolist()
         _check_limits(len(entries), sum(entry.file_size for entry in entries), limit)
         for entry in entries:
-            # zipfile bounds its memory for these two methods alone.
+            # With other compression methods, zipfile can use any amount of memory.
             if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise InputError("it uses an unusual compression method: unpack it yourself")
             if not entry.is_dir():

@@ -62,7 +62,8 @@ def mapped(
 ) -> Pixels:
     """Map the decoded images from disk, writing them first unless this version is there.
 
-    The map is copy-on-write, so it is writable and the file stays as it is. With no version, nothing is kept.
+    The map is copy-on-write: it is writable, and the file stays as it is. `identity` names the set and
+    `version` its present content. With no version, the file is temporary.
     """
     folder, length = cache_folder("pixels"), int(np.prod(shape))
     if version is None:

@@ -57,15 +57,15 @@ class ImageSet:
 
     @staticmethod
     def from_arrays(images: Any, labels: Any, classes: ClassNames = None) -> "ImageSet":
-        """Wrap an array or tensor [n, H, W, C], [n, C, H, W] or [n, H, W], or a list of images of any kind.
+        """Make a set from images and their labels. An array is not copied.
 
-        Labels [n] are text, or whole numbers that `classes[label]` names. Classes are in order of label.
+        Args:
+            images: An array or tensor [n, H, W, C], [n, C, H, W] or [n, H, W], or a list of any images.
+            labels: One label for each image, as text or as whole numbers. Classes go in order of label.
+            classes: The class names, as `classes[label]`. By default a label is its own name.
         """
-        if (
-            not all(hasattr(values, "__len__") for values in (images, labels))
-            or is_path(images)
-            or is_encoded(images)
-        ):
+        is_one_file = is_path(images) or is_encoded(images)
+        if is_one_file or not all(hasattr(values, "__len__") for values in (images, labels)):
             raise InputError("images and labels must each be an array or a sequence")
         if len(images) != len(labels):
             raise InputError(f"there are {len(images):,} images but {len(labels):,} labels")
@@ -77,13 +77,20 @@ class ImageSet:
             return ImageSet.from_store(Items(sources.__getitem__), labels, classes)
         if array.ndim == 2:
             raise InputError(
-                f"an array of shape {array.shape} holds no images: features go to evaluate_features"
+                f"an array of shape {array.shape} holds no images. If these are features, use evaluate_features"
             )
         return ImageSet.from_store(Array(array), labels, classes)
 
     @staticmethod
     def from_store(store: Store, labels: Any, classes: ClassNames = None, rows: Any = None) -> "ImageSet":
-        """`labels` belong to the store's `rows`, which are all of them by default."""
+        """Make a set from some or all of a store's images.
+
+        Args:
+            store: Where the images are kept.
+            labels: One label for each of `rows`, as text or as whole numbers.
+            classes: The class names, as `classes[label]`. By default a label is its own name.
+            rows: The store's rows to use, as an array. By default, all of them.
+        """
         values, dense = np.unique(checked_labels(labels), return_inverse=True)
         names = [str(value) if classes is None else _class_name(classes, value) for value in values.tolist()]
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
@@ -102,11 +109,21 @@ class ImageSet:
         return f"ImageSet({len(self):,} images, {len(self.classes):,} classes)"
 
     def load(self, indices: ArrayLike, size: int | Resize) -> Pixels:
-        """Decode these images alone, as uint8 [len, size, size, 3]."""
+        """Decode some of the images, as uint8 [len(indices), size, size, 3].
+
+        Args:
+            indices: The positions of the images in this set.
+            size: The side of the results in pixels, or a model's `Resize`.
+        """
         return self._gather(self._checked(indices), as_resize(size), False)
 
     def load_all(self, size: int | Resize, progress: bool = False) -> Pixels:
-        """Decode everything as uint8 [n, size, size, 3], mapped from a cache if memory is too small."""
+        """Decode all images as uint8 [n, size, size, 3]. A large set is memory-mapped from the cache.
+
+        Args:
+            size: The side of the results in pixels, or a model's `Resize`.
+            progress: Whether to show a progress bar.
+        """
         resize, indices = as_resize(size), np.arange(len(self))
         if len(self) * resize.size**2 * 3 <= cache.memory_budget():
             return self._gather(indices, resize, progress)
@@ -120,7 +137,11 @@ class ImageSet:
         )
 
     def names(self, indices: ArrayLike) -> list[str]:
-        """Each file's path under the data folder, or class/row for images that are not files."""
+        """Give each file's path under the data folder, or class/row for images that are not files.
+
+        Args:
+            indices: The positions of the images in this set.
+        """
         indices = self._checked(indices)
         pairs = zip(self.rows[indices].tolist(), self.labels[indices].tolist(), strict=True)
         return [self.store.name(row, self.classes[label]) for row, label in pairs]
@@ -137,11 +158,15 @@ class ImageSet:
         rows = spread(self.rows.tolist(), 9)
         sides = sorted(filter(None, (shorter_side(self.store.source(row)) for row in rows)))
         if not sides:
-            self.load([0], 1)  # Raises, with the reason.
+            self.load([0], 1)  # None could be opened, so this raises an error with the reason.
         return sides[len(sides) // 2]
 
     def select(self, indices: ArrayLike) -> "ImageSet":
-        """Keep these images, in order of class. Classes left empty go, and the labels close up."""
+        """Make a subset, in order of class. Empty classes are dropped, and the labels renumbered.
+
+        Args:
+            indices: The positions of the images in this set.
+        """
         indices = self._checked(indices)
         indices = indices[np.argsort(self.labels[indices], kind="stable")]
         kept, labels = np.unique(self.labels[indices], return_inverse=True)
@@ -149,7 +174,7 @@ class ImageSet:
         return replace(self, rows=self.rows[indices], labels=labels.astype(np.int64), classes=classes)
 
     def by_name(self) -> "ImageSet":
-        """The same images, with their classes in order of name, as folders would have them."""
+        """The same images, with their classes sorted by name, as class folders are."""
         if not self.named:
             return self
         order = sorted(range(len(self.classes)), key=lambda label: natural_order(self.classes[label]))
@@ -159,7 +184,7 @@ class ImageSet:
         )
 
     def fingerprint(self) -> str:
-        """A short hash of the classes, names and contents, which is the same for a copy elsewhere."""
+        """A short hash of the classes, names and contents. Moving the data does not change it."""
         names = self.names(np.arange(len(self)))
         return cache.digest(
             [self.classes, self.labels.tolist(), names, *self.store.contents(self.rows.tolist())]

@@ -1,4 +1,4 @@
-"""Telling from a path how a data set is laid out."""
+"""Working out how a data set on disk is laid out."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,7 +26,10 @@ _PICKLES = (".pickle", ".pkl")
 
 @dataclass(frozen=True)
 class Layout:
-    """How to open each split, or the one entry `WHOLE`. `disjoint` splits are known to share no class."""
+    """A function that opens each split. Data with no splits has the one entry `WHOLE`.
+
+    `disjoint` marks a benchmark whose splits are known to share no class, so they need no comparing.
+    """
 
     splits: dict[str, Callable[[], ImageSet]]
     disjoint: bool = False

@@ -30,12 +30,12 @@ def open_pickle(path: Path) -> ImageSet:
         raise InputError(f"cannot use {path}: {error}") from error
     raise InputError(
         f"{path} holds {', '.join(map(str, list(content)[:8])) or 'nothing'}, "
-        "and not data with labels, or image_data with class_dict"
+        "and not data with labels, or image_data with class_dict, which are the keys of the known layouts"
     )
 
 
 def _by_label(images: Any, labels: Any, label_of: dict[str, int] | None) -> ImageSet:
-    # Checked here because an image that is text would be taken for a path.
+    # A pickle must not name files, and text in place of an image would be opened as a path.
     if not all(isinstance(image, np.ndarray) for image in images):
         raise InputError("its images are not arrays")
     names = {label: name for name, label in label_of.items()} if label_of else None

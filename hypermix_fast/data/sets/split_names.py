@@ -64,7 +64,7 @@ def check_no_split_names(root: Path, classes: Sequence[str], advice: str) -> Non
         if not (parent and len(hints) == len(nested)):
             hints = {name: hint for name, hint in hints.items() if nested[name]}
         if len(set(hints.values())) > 1:
-            raise _look_like_splits(root / parent, list(hints), "their names say so", advice)
+            raise _look_like_splits(root / parent, list(hints), "of their names", advice)
 
 
 def check_no_repeated_classes(root: Path, classes: Sequence[str], advice: str) -> None:

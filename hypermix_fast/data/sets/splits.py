@@ -26,7 +26,13 @@ DataSource: TypeAlias = StrPath | ImageSet | tuple[Any, Any] | Indexable | Mappi
 
 
 def open_split(data: DataSource, split: str = "test") -> ImageSet:
-    """Open the train, val or test split. Data that has no splits gives all of its classes."""
+    """Open one split. Data that has no splits gives all of its classes.
+
+    Args:
+        data: A folder, an archive, a CSV list, a pickle, "cifar-fs", an `ImageSet`, an `(images, labels)`
+            pair, a Dataset of `(image, label)`, or a mapping from split names to any of these.
+        split: "train", "val" or "test".
+    """
     split, layout = _split_name(split), layout_of(data)
     if WHOLE in layout.splits:
         return layout.splits[WHOLE]()
@@ -37,7 +43,7 @@ def open_split(data: DataSource, split: str = "test") -> ImageSet:
         return images
     try:
         return _compared(images, layout.splits["train"]())
-    except InputError:  # A fault in the training split is no reason to refuse this one.
+    except InputError:  # This split is usable even if the training split is not.
         return images
 
 
@@ -46,9 +52,15 @@ def open_training(
 ) -> tuple[ImageSet, ImageSet | None]:
     """Open the training and validation splits.
 
-    Without a validation split, the seed picks a fifth of the classes to hold out, and each side gets at
-    least `min_classes`. Classes that a backbone has `seen` are picked last. With `min_classes=0` nothing is
-    held out, and the second set may be None.
+    If the data has no validation split, a fifth of the training classes are held out as one.
+
+    Args:
+        data: Data of any kind that `open_split` takes.
+        seed: Picks the classes to hold out.
+        min_classes: The fewest classes that each side needs. With 0 nothing is held out, and the second set
+            is None if the data has no validation split.
+        seen: The names of classes that the backbone was trained on. They are held out only if there are too
+            few others.
     """
     check_range("min_classes", min_classes, 0)
     check_range("the seed", seed, 0)
@@ -86,6 +98,7 @@ def _open(layout: Layout, split: str, data: DataSource) -> ImageSet:
 
 
 def _compared(images: ImageSet, train: ImageSet) -> ImageSet:
+    """Mark a split as not novel if it shares a class name with the training split."""
     if images.named and train.named:
         shared = not set(images.classes).isdisjoint(train.classes)
     else:
@@ -95,6 +108,7 @@ def _compared(images: ImageSet, train: ImageSet) -> ImageSet:
 
 
 def layout_of(data: Any) -> Layout:
+    """The splits of data of any kind, none of which is opened yet."""
     if is_path(data):
         path = Path(data).expanduser()
         return find_layout(cifar.download() if str(data) == "cifar-fs" and not path.exists() else path)

@@ -24,6 +24,8 @@ _WINDOW = 2**16
 
 
 class Store(ABC):
+    """Images by row number. `rows_at_once` bounds how many are fetched before they are resized."""
+
     rows_at_once = 512
 
     @abstractmethod
@@ -31,10 +33,10 @@ class Store(ABC):
 
     @abstractmethod
     def contents(self, rows: Sequence[int]) -> Iterator[object]:
-        """Values that change with the images, and are the same for a copy."""
+        """Values for the fingerprint. They depend on the images, but not on where they are kept."""
 
     def version(self, rows: Sequence[int]) -> Iterator[object] | None:
-        """Values that change with any image at all, or None if there is no cheap way to tell."""
+        """Values that change whenever an image does, for the cache. None if there is no cheap way to tell."""
         return None
 
     def name(self, row: int, class_name: str) -> str:
@@ -101,7 +103,7 @@ class Array(Store):
 class Items(Store):
     """Images that a function hands out one by one, such as those of a list or a torch Dataset."""
 
-    rows_at_once = 16  # They may come decoded, at full size.
+    rows_at_once = 16  # They may come already decoded, at full size.
 
     def __init__(self, get: Callable[[int], ImageSource]) -> None:
         self.get = get
@@ -110,7 +112,5 @@ class Items(Store):
         return self.get(row)
 
     def contents(self, rows: Sequence[int]) -> Iterator[object]:
-        yield [
-            zlib.crc32(read_pixels(self.get(row), Resize(32, CROP_RULE)).data)
-            for row in spread(rows, _SAMPLED_ITEMS)
-        ]
+        resize = Resize(32, CROP_RULE)  # Checkpoints saved under this rule must still recognise their data.
+        yield [zlib.crc32(read_pixels(self.get(row), resize).data) for row in spread(rows, _SAMPLED_ITEMS)]

@@ -1,8 +1,7 @@
 """Reading a pickle of plain data and arrays, without running anything that it names.
 
-Even numpy's own constructors are kept from the file, since they can be made to allocate without bound
-or to
-read raw pointers. Stand-ins take their arguments, and build each array from bytes that the file holds.
+The file cannot even call numpy's own constructors, which can be made to allocate without bound or to read
+raw pointers. Stand-ins take their arguments, and build each array from bytes that the file holds.
 """
 
 import mmap
@@ -31,7 +30,7 @@ def load_pickle(path: Path) -> dict[Any, Any]:
     if path.stat().st_size > MAX_PICKLE_BYTES:
         raise InputError(f"{path} is past the limit of {MAX_PICKLE_BYTES // 2**30} GiB for a pickle")
     try:
-        # A map never reads past its end, so a false length costs no memory.
+        # A memory map never reads past the file's end, so a false length in the pickle costs no memory.
         with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
             content = _Unpickler(data, encoding="latin1").load()
         if not isinstance(content, dict):
