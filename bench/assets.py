@@ -10,7 +10,7 @@ import torch
 
 import hypermix_fast as hm
 from hypermix_fast.data import ImageSet, synthetic_images, write_class_folders
-from hypermix_fast.models.networks import resnet12_backbone
+from hypermix_fast.models.backbone import resnet12_backbone
 from hypermix_fast.training.rotation import PRESETS
 
 SIZE = 32

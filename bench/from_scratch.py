@@ -18,8 +18,8 @@ from bench.rows import PAPER_STEPS
 from bench.timing import ROOT, cli
 from hypermix_fast.cli import keep_freed_memory
 from hypermix_fast.common.files import read_json, write_json
-from hypermix_fast.engines.engine import embed_images, open_engine
-from hypermix_fast.models.networks import resnet12_backbone
+from hypermix_fast.engines.engine import open_engine
+from hypermix_fast.models.backbone import resnet12_backbone
 from hypermix_fast.reproduction.paper import TABLES
 from hypermix_fast.training.rotation import PRESETS, RotationObjective
 
@@ -54,14 +54,15 @@ def measure(data: Path, folder: Path, run: str) -> dict:
     cli("train", data, "--backbone", backbone, "--mix-space", "feature", "--seed", seed, "--out", model)
     entry["seconds"] = time.perf_counter() - start
 
-    test, engine = hm.open_split(data, "test"), open_engine(model)
-    features = embed_images(engine, test)
+    return entry | figures(model, data)
+
+
+def figures(model: Path, data: Path) -> dict:
+    engine, found = open_engine(model), {}
     for protocol in "paper", "open-set":
-        report = hm.evaluate_features(
-            features, test.labels, head=engine.head, protocol=protocol, episodes=EPISODES
-        )
-        entry[protocol] = {name: report.to_dict()[name] for name in ("accuracy", "auroc", "fpr90")}
-    return entry | {"validation": engine.history["validation"]}
+        report = hm.evaluate(engine, data, protocol=protocol, episodes=EPISODES).to_dict()
+        found[protocol] = {name: report[name] for name in ("accuracy", "auroc", "fpr90")}
+    return found | {"validation": engine.history["validation"]}
 
 
 def paper_seconds(data: Path) -> float:

@@ -38,12 +38,9 @@ def collate(items):
 dataset = EasySet(
     sys.argv[2], transform=lambda image: torch.tensor(hm.read_image(image, model.backbone.image_size))
 )
-sampler = hm.EpisodeSampler(dataset.get_labels(), n_way=n_way, n_shot=n_shot, n_query=n_query, n_unknown=0)
-tasks = [
-    [*support.flat, *known.flat]
-    for block in sampler.blocks(20, seed=0)
-    for support, known in zip(block.support, block.known, strict=True)
-]
-loader = DataLoader(dataset, batch_sampler=tasks, collate_fn=collate)
+sampler = hm.EpisodeSampler(
+    dataset.get_labels(), n_way=n_way, n_shot=n_shot, n_query=n_query, n_unknown=0, episodes=20
+)
+loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=collate)
 accuracy = 100 * evaluate(EasyHyperMix(model), loader, device="cpu", use_tqdm=False)
 print(f"accuracy {accuracy:.1f}")

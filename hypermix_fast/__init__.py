@@ -17,12 +17,15 @@ _HOMES = {
     "evaluation.report": ["Report"],
     "export.exporter": ["export_onnx"],
     "engines.onnx.scorer": ["EpisodeScorer"],
+    "models.adapter": ["Adapter"],
     "models.backbone": ["Backbone"],
+    "models.heads": ["Head"],
     "models.hypermix": ["HyperMix"],
     "models.resnet12": ["ResNet12"],
     "models.saving": ["load"],
     "ops": ["aggregate_codes", "episode_mixup", "score_episodes", "score_queries", "softmax_max"],
     "ops.augment_images": ["augment_images", "draw_augmentation"],
+    "ops.episode_loss": ["episode_loss"],
     "ops.mixing": ["ooe_mix", "param_mix"],
     "prediction.classifier": ["FewShotClassifier"],
     "reproduction.reproduce": ["reproduce"],
@@ -49,7 +52,9 @@ if TYPE_CHECKING:
     from hypermix_fast.evaluation.metrics import fpr_at_tpr as fpr_at_tpr
     from hypermix_fast.evaluation.report import Report as Report
     from hypermix_fast.export.exporter import export_onnx as export_onnx
+    from hypermix_fast.models.adapter import Adapter as Adapter
     from hypermix_fast.models.backbone import Backbone as Backbone
+    from hypermix_fast.models.heads import Head as Head
     from hypermix_fast.models.hypermix import HyperMix as HyperMix
     from hypermix_fast.models.resnet12 import ResNet12 as ResNet12
     from hypermix_fast.models.saving import load as load
@@ -60,6 +65,7 @@ if TYPE_CHECKING:
     from hypermix_fast.ops import softmax_max as softmax_max
     from hypermix_fast.ops.augment_images import augment_images as augment_images
     from hypermix_fast.ops.augment_images import draw_augmentation as draw_augmentation
+    from hypermix_fast.ops.episode_loss import episode_loss as episode_loss
     from hypermix_fast.ops.mixing import ooe_mix as ooe_mix
     from hypermix_fast.ops.mixing import param_mix as param_mix
     from hypermix_fast.prediction.classifier import FewShotClassifier as FewShotClassifier

@@ -15,7 +15,7 @@ from tests import tiny
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
-    path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    path.name: path.read_text(encoding="utf-8") for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 }
 BLOCK = re.compile(r"(?s)```(sh|python)\n(.*?)```")
 # What each page's examples must leave behind.
@@ -71,7 +71,7 @@ def test_a_pages_examples_run(name, inputs, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links_lead_somewhere(name):
-    folder = ROOT if name == "README.md" else ROOT / "docs"
+    folder = ROOT if (ROOT / name).exists() else ROOT / "docs"
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", PAGES[name])
     assert [target for target in targets if not (folder / target).exists()] == []
 

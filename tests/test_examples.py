@@ -47,6 +47,11 @@ def test_own_detector(example, model, data):
     assert report.settings["detector"] == "nearest_neighbour" and report.auroc.mean > 60
 
 
+def test_own_method(example, model, data):
+    report = example("own_method.py", model, data)["report"]
+    assert report.settings["user_method"] == "ridge_regression" and report.accuracy.mean > 60
+
+
 def test_easyfsl_measures_our_accuracy(example, model, data, tmp_path):
     pytest.importorskip("easyfsl.methods")
     images = hm.open_split(data)
@@ -56,7 +61,7 @@ def test_easyfsl_measures_our_accuracy(example, model, data, tmp_path):
     }
     (tmp_path / "specs.json").write_text(json.dumps(specs))
     theirs = example("with_easyfsl.py", model, tmp_path / "specs.json")
-    tasks = torch.tensor(theirs["tasks"])
+    tasks = torch.tensor(list(hm.EpisodeSampler(theirs["dataset"].get_labels(), n_unknown=0, episodes=20)))
     pixels, labels = torch.from_numpy(hm.read_images(theirs["dataset"].images, tiny.SIZE)), torch.arange(5)
     _, guesses = hm.load(model).predict(
         pixels[tasks[:, :25]], labels.repeat_interleave(5).expand(20, 25), pixels[tasks[:, 25:]]

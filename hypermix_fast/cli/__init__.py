@@ -1,9 +1,11 @@
 """The command line: argument parsing and printing. Commands import what they need when they run."""
 
 import ctypes
+import os
 import re
 import signal
 import sys
+from pathlib import Path
 
 import typer
 
@@ -34,6 +36,8 @@ def main() -> None:
     # Exiting through Python lets a half-finished write clean up after itself.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     keep_freed_memory()
+    if sys.stderr is None:  # print() would send progress to stdout, among the results.
+        sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
     try:
         app(prog_name="hypermix-fast")
     except ModuleNotFoundError as error:

@@ -29,9 +29,7 @@ def evaluate(
         str, Option(help="The unknown queries: novel, or mixes: ine-ooe, ine-ine.")
     ] = "novel",
     split: Annotated[str, Option(help="train, val or test.")] = "test",
-    head: Annotated[
-        str | None, Option(help="Use cosine, protonet or finetune, not the model's head.")
-    ] = None,
+    head: Annotated[str | None, Option(help="Use cosine, protonet or linear, not the model's head.")] = None,
     precision: Annotated[
         str | None, Option(help="A saved model's backbone runs in fp32, fp16 or bf16.")
     ] = None,

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 Data = Annotated[str, Argument(metavar="DATA", help="Class folders, a benchmark's files, or cifar-fs.")]
-Model = Annotated[str, Argument(metavar="MODEL", help="A saved folder, an exported folder, or timm:NAME.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A saved or exported folder, timm:NAME or hf:NAME.")]
 Out = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 ImageSize = Annotated[

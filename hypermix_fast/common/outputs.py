@@ -28,7 +28,7 @@ GRAPHS = ("backbone", "backbone-cpu", "hypernetwork", "head", "queries", "classi
 _HEADER = rb'"library\\?": \\?"hypermix-fast'
 _MARKS = {
     **dict.fromkeys((CONFIG, WEIGHTS, CHECKPOINT, EXAMPLES), _HEADER),
-    **dict.fromkeys((f"{name}.onnx" for name in GRAPHS), rb"\A\x08.\x12\x0dhypermix-fast"),
+    **dict.fromkeys((f"{name}.onnx" for name in GRAPHS), rb"(?s)\A\x08.\x12\x0dhypermix-fast"),
     METRICS: rb'\A(\{"step": \d+, "(loss|accuracy)": .*"seconds": [\d.]+\}\s|\Z)',
 }
 _MARK_BYTES = 1024

@@ -33,14 +33,17 @@ def note(text: str, show: bool) -> None:
 
 
 class _LogLines:
+    """Time left comes from the pace since the last line. The first line gives none: compiling slows it."""
+
     def __init__(self, title: str, total: int) -> None:
         self.title, self.total, self.done = title, total, 0
-        self.start = self.last = time.monotonic()
+        self.last, self.done_before = time.monotonic(), 0
 
     def advance(self, count: int) -> None:
         self.done += count
         now = time.monotonic()
-        if self.done and now - self.last >= _LOG_SECONDS:
-            self.last = now
-            left = timedelta(seconds=round((now - self.start) * (self.total - self.done) / self.done))
-            note(f"{self.title}: {self.done:,} of {self.total:,}, {left} left", True)
+        if self.done > self.done_before and now - self.last >= _LOG_SECONDS:
+            pace = (now - self.last) / (self.done - self.done_before)
+            left = f", {timedelta(seconds=round(pace * (self.total - self.done)))} left"
+            note(f"{self.title}: {self.done:,} of {self.total:,}{left if self.done_before else ''}", True)
+            self.last, self.done_before = now, self.done

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from hypermix_fast.common.arrays import as_array
 from hypermix_fast.common.errors import InputError, check_choice, check_range
+from hypermix_fast.common.machine import ahead, count_cores
 
 Indices = NDArray[np.int64]
 Outliers = Literal["novel", "ine-ooe", "ine-ine"]
@@ -15,6 +18,8 @@ Outliers = Literal["novel", "ine-ooe", "ine-ine"]
 MAX_WAYS = 10_000
 MAX_EPISODES = 100_000_000
 _BLOCK_IMAGES = 2**17
+_FEW = 16
+_MAX_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,15 @@ class Episodes:
         """The class of each known query, which is the same in every episode."""
         return np.arange(self.known.shape[1]).repeat(self.known.shape[2])
 
+    def flat(self) -> Indices:
+        """[E, images]: the support set class by class, the known queries likewise, then the rest."""
+        return np.concatenate([part.reshape(len(self), -1) for part in self.parts()], axis=1)
+
+    def with_flat(self, flat: Indices) -> "Episodes":
+        """Episodes of the same shape, whose `flat()` is the given one."""
+        pieces = np.split(flat, np.cumsum([part[0].size for part in self.parts()[:-1]]), axis=1)
+        return Episodes(*(new.reshape(old.shape) for new, old in zip(pieces, self.parts(), strict=True)))
+
     def renumber(self, rows: Indices) -> "Episodes":
         return Episodes(*(rows[part] for part in self.parts()))
 
@@ -52,10 +66,22 @@ class Episodes:
 class EpisodeSampler:
     """Draws episodes in which no image appears twice.
 
-    The `n_unknown` unknown queries come from all other classes, or in equal shares from `unknown_classes`
-    of them. `noise` replaces that share of each class's support from an out-of-episode class of its own.
-    `outliers` pairs each unknown with an in-episode image ("ine-ooe"), or makes it a pair of in-episode
-    images of different classes ("ine-ine").
+    It also works as a DataLoader's `batch_sampler`. A batch is then one episode: the support images class by
+    class, the known queries class by class, and the unknown queries.
+
+    Args:
+        labels: The class of each image, as numbers or text.
+        n_way: The known classes in an episode.
+        n_shot: The support images of each class.
+        n_query: The known queries of each class.
+        n_unknown: The queries from classes outside the episode.
+        unknown_classes: How many classes those come from, in equal shares. With 0, they come from all others.
+        noise: The share of each class's support to replace with images of one class outside the episode.
+        outliers: "ine-ooe" gives each unknown query an in-episode `partner` to be mixed with. "ine-ine" makes
+            both from in-episode images of different classes. "novel" gives no partners.
+        class_names: The name of each label, for error messages.
+        episodes: The length of an epoch, as a `batch_sampler`.
+        seed: Decides the episodes, as a `batch_sampler`.
     """
 
     def __init__(
@@ -70,7 +96,12 @@ class EpisodeSampler:
         noise: float = 0.0,
         outliers: Outliers = "novel",
         class_names: Sequence[str] | None = None,
+        episodes: int = 100,
+        seed: int = 0,
     ) -> None:
+        check_range("the number of episodes", episodes, 1, MAX_EPISODES)
+        check_range("the seed", seed, 0)
+        self.episodes, self.seed, self._epoch = episodes, seed, 0
         check_range("the number of ways", n_way, 2, MAX_WAYS)
         check_range("the number of shots", n_shot, 1)
         check_range("the number of queries a class", n_query, 1)
@@ -87,9 +118,11 @@ class EpisodeSampler:
         self._spare = -(-n_unknown // n_way) * get_args(Outliers).index(outliers)
         self._per_class = n_shot + n_query + self._spare
 
-        labels = np.asarray(labels)
+        labels = as_array(labels)
         if labels.ndim != 1:
             raise InputError(f"labels must have one axis, not shape {labels.shape}")
+        if any(label is None or label != label for label in set(labels.tolist())):
+            raise InputError("some labels are NaN or None")
         values, self._sizes = np.unique(labels, return_counts=True)
         self._order = np.argsort(labels, kind="stable")
         self._starts = self._sizes.cumsum() - self._sizes
@@ -117,15 +150,49 @@ class EpisodeSampler:
                 f"and the unknown queries need {needed}"
             )
 
+    def __len__(self) -> int:
+        return self.episodes
+
+    def __iter__(self) -> Iterator[list[int]]:
+        """One epoch, as a DataLoader's `batch_sampler`. Each epoch draws new episodes."""
+        rng = np.random.default_rng([self.seed, self._epoch, 1])
+        self._epoch += 1
+        for start in range(0, self.episodes, self._block_size):
+            yield from self.sample(min(self._block_size, self.episodes - start), rng).flat().tolist()
+
+    @property
+    def _block_size(self) -> int:
+        return max(1, _BLOCK_IMAGES // (self.n_way * self._per_class + self.n_unknown))
+
     def blocks(self, episodes: int, seed: int = 0) -> Iterator[Episodes]:
-        """Yield `episodes` episodes in bounded memory. A longer run starts with the same ones."""
+        """Yield episodes a block at a time, in bounded memory. A longer run starts with the same ones.
+
+        Args:
+            episodes: How many in all.
+            seed: Decides the episodes.
+        """
         check_range("the number of episodes", episodes, 1, MAX_EPISODES)
         check_range("the seed", seed, 0)
-        size = max(1, _BLOCK_IMAGES // (self.n_way * self._per_class + self.n_unknown))
-        for block, start in enumerate(range(0, episodes, size)):
-            yield self.sample(size, np.random.default_rng([seed, block]))[: episodes - start]
+        size = self._block_size
+
+        def draw(start: int) -> Episodes:
+            return self.sample(size, np.random.default_rng([seed, start // size]))[: episodes - start]
+
+        # A GPU scores episodes far faster than one core draws them. Each block has its own seed, so spare
+        # cores can draw several at once.
+        starts, threads = range(0, episodes, size), min(_MAX_THREADS, count_cores() // 2)
+        if threads > 1 and len(starts) > threads:
+            yield from ahead((partial(draw, start) for start in starts), threads)
+        else:
+            yield from map(draw, starts)
 
     def sample(self, count: int, rng: np.random.Generator) -> Episodes:
+        """Draw episodes as indices: `support` [E, N, K], `known` [E, N, n_query] and `unknown` [E, U].
+
+        Args:
+            count: How many, E.
+            rng: The source of randomness.
+        """
         ways, shots = self.n_way, self.n_shot
         drawn = ways + self.unknown_classes + ways * bool(self.n_noisy)
         classes = distinct(rng, np.full(count, len(self._sizes)), drawn)
@@ -140,7 +207,7 @@ class EpisodeSampler:
         else:
             unknown = self._pick_outside(rng, classes[:, :ways], noise.reshape(count, -1))
 
-        # Spare images take turns by class, so neighbours in a row are never of the same class.
+        # The spare images alternate between the classes, so neighbours in a row are never of the same class.
         spare = spare.transpose(0, 2, 1)
         partner = spare.reshape(count, -1)[:, : self.n_unknown]
         if self.outliers == "ine-ine":
@@ -184,6 +251,11 @@ def distinct(rng: np.random.Generator, sizes: Indices, count: int) -> Indices:
     # With room to spare it is far cheaper to draw freely, then draw the repeats again.
     rows = np.flatnonzero(~crowded)
     picks[rows] = rng.random((len(rows), count)) * sizes[rows, None]
+    if (
+        count <= _FEW
+    ):  # Most rows have no repeat, and comparing their few columns is faster than sorting them.
+        columns = picks[rows].T.astype(np.int32, order="C")
+        rows = rows[np.any([(columns[:place] == columns[place]).any(0) for place in range(count)], axis=0)]
     while len(rows) and count > 1:
         ranked = np.sort(picks[rows] * count + np.arange(count), axis=1)
         row, place = np.nonzero(np.diff(ranked // count, axis=1) == 0)

@@ -1,25 +1,30 @@
-"""Detectors: how a query gets its score. Those of the logits alone are in `ops.score_logits`."""
+"""Detectors: how a query gets the score that says whether it is known.
+
+A detector is the name of a score of the logits (see `ops.score_logits`), or a function of an `EpisodeBatch`.
+A function that needs more than features and logits says so in an attribute `needs`: see `NEEDS`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hypermix_fast.common.arrays import Floats
 from hypermix_fast.common.errors import InputError, check_choice, check_range
-from hypermix_fast.engines.engine import Engine
+from hypermix_fast.engines.protocol import Engine
 from hypermix_fast.evaluation.embedded import EpisodeBatch
-
-if TYPE_CHECKING:
-    from hypermix_fast.engines.torch_engine import TorchEngine
 
 Detector = str | Callable[[EpisodeBatch], ArrayLike]
 
-# In float32 the top probability reaches 1 and ties. Its log-odds rank the same way, and do not.
-LOGIT_DETECTORS = {"msp": "log_odds"} | {
-    name: name for name in ("log_odds", "top_logit", "entropy", "energy")
+# In float32 the top probability reaches 1 and the entropy 0, so queries tie. These forms rank the same way.
+LOGIT_DETECTORS = {"msp": "log_odds", "entropy": "log_entropy"} | {
+    name: name for name in ("log_odds", "log_entropy", "top_logit", "energy")
+}
+NEEDS = {
+    "stages": "the features of every stage of the backbone",
+    "gradients": "the gradient of the backbone with respect to the image",
 }
 
 # Directions with less than this share of the largest energy are float32 rounding, not data.
@@ -27,10 +32,16 @@ RANK_TOLERANCE = 1e-10
 
 
 def pnml(batch: EpisodeBatch) -> Floats:
-    """One minus the pNML regret over log N (Bibas et al., 2021; Eq. 16), on L2-normalised features."""
+    """One minus the pNML regret over log N (Bibas et al., 2021; Eq. 16), on L2-normalised features.
+
+    A few support images span only part of the feature space. A direction outside that span is given the
+    energy of the weakest direction inside it. If it were ignored, unfamiliar queries would look the safest.
+    """
     support, queries = _unit(batch.support_features), _unit(batch.query_features)
     basis, energy = principal_axes(support.reshape(len(support), -1, support.shape[-1]))
-    spread = ((queries @ basis.mT) ** 2 / np.where(energy > 0, energy, 1)[:, None]).sum(-1, keepdims=True)
+    along, energy = (queries @ basis.mT) ** 2, np.where(energy > 0, energy, np.inf)[:, None]
+    outside = (queries**2).sum(-1, keepdims=True) - along.sum(-1, keepdims=True)
+    spread = (along / energy).sum(-1, keepdims=True) + outside / energy.min(-1, keepdims=True)
     logits = batch.logits.astype(np.float64)
     log_p = logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
     # p / (p + p^g (1 - p)) with g = spread / (1 + spread), divided through by p^g so that no p underflows.
@@ -43,25 +54,31 @@ def pnml(batch: EpisodeBatch) -> Floats:
 class Mahalanobis:
     """DM (Lee et al., 2018; Eq. 15): the highest Gaussian log-density over classes and backbone stages.
 
-    Classes share a covariance of rank N(K-1) at most. Without `shrinkage` the density lives in that
-    subspace; with it, the covariance gains `shrinkage` times its mean eigenvalue.
+    The classes share one covariance, which is estimated from the support set and so has rank N(K-1) at most.
+
+    Args:
+        shrinkage: The covariance gains this many times its mean eigenvalue. With 0, the density is taken
+            within the subspace that the covariance spans.
     """
 
     shrinkage: float = 0.0
+    needs: ClassVar[str] = "stages"
+    min_shots: ClassVar[int] = 2
 
     def __post_init__(self) -> None:
         check_range("shrinkage", self.shrinkage, 0)
 
     def __call__(self, batch: EpisodeBatch) -> Floats:
-        from hypermix_fast.evaluation.torch_detectors import StageEngine
-
-        engine = batch.embedded.engine
-        assert isinstance(engine, StageEngine)
-        stages = zip(engine.split(batch.support_features), engine.split(batch.query_features), strict=True)
+        stages = zip(batch.support_stages, batch.query_stages, strict=True)
         return np.asarray(np.max([self.log_density(*stage) for stage in stages], axis=0))
 
     def log_density(self, support: Floats, queries: Floats) -> Floats:
-        """support [E, N, K, D], queries [E, Q, D] -> the best class's log-density [E, Q]."""
+        """The log-density [E, Q] of each query under its best class.
+
+        Args:
+            support: One stage's support features [E, N, K, D].
+            queries: That stage's query features [E, Q, D].
+        """
         support, queries = support.astype(np.float64), queries.astype(np.float64)
         episodes, ways, shots, dim = support.shape
         means = support.mean(2)
@@ -83,10 +100,16 @@ class Mahalanobis:
 
 @dataclass(frozen=True)
 class Odin:
-    """ODIN (Liang et al., 2018; Eq. 14): MSP at a temperature, after a step of `epsilon` that raises it."""
+    """ODIN (Liang et al., 2018; Eq. 14): the top probability, after a small step on the image to raise it.
+
+    Args:
+        temperature: The logits are divided by this.
+        epsilon: How far each pixel moves, on a scale of 0..1.
+    """
 
     temperature: float = 1.0
     epsilon: float = 0.002
+    needs: ClassVar[str] = "gradients"
 
     def __post_init__(self) -> None:
         check_range("the temperature", self.temperature, 1e-6)
@@ -102,23 +125,41 @@ _NAMED: dict[str, Detector] = {"pnml": pnml, "dm": Mahalanobis(), "odin": Odin()
 DETECTORS = (*LOGIT_DETECTORS, *_NAMED)
 
 
+def needs_of(detector: Detector | None) -> str | None:
+    """The key of `NEEDS` that a detector declares, if any."""
+    needs: str | None = getattr(None if detector is None else _resolved(detector), "needs", None)
+    if needs is not None:
+        check_choice("a detector's needs", needs, NEEDS)
+    return needs
+
+
 def prepare(detector: Detector | None, engine: Engine, n_shot: int) -> tuple[Detector, Engine]:
     """Resolve a detector's name and give the engine that it needs, or say why it cannot run."""
-    detector = detector or engine.default_score
-    if isinstance(detector, str):
-        detector = detector.replace("-", "_").lower()
-        check_choice("the detector", detector, DETECTORS)
-        detector = LOGIT_DETECTORS.get(detector) or _NAMED[detector]
-    if isinstance(detector, Odin):
-        _with_backbone(engine, "ODIN needs the gradient of the backbone with respect to the image")
-    if isinstance(detector, Mahalanobis):
-        whole = _with_backbone(engine, "DM needs the features of every stage of the backbone")
-        if n_shot < 2:
-            raise InputError("DM needs at least 2 shots, to estimate a covariance")
+    detector = _resolved(engine.default_score if detector is None else detector)
+    if (needs := needs_of(detector)) and getattr(engine, "backbone", None) is None:
+        raise InputError(
+            f"this detector needs {NEEDS[needs]}, which an exported model or bare features cannot give: "
+            "use the saved model"
+        )
+    if n_shot < (fewest := getattr(detector, "min_shots", 1)):
+        raise InputError(f"this detector needs at least {fewest} shots, and the test has {n_shot}")
+    if needs == "stages":
         from hypermix_fast.evaluation.torch_detectors import StageEngine
 
-        return detector, StageEngine(whole)
+        return detector, StageEngine(engine)
     return detector, engine
+
+
+def _resolved(detector: Detector) -> Detector:
+    if isinstance(detector, type) or not (isinstance(detector, str) or callable(detector)):
+        raise InputError(
+            f"a detector is a name, a function or an instance such as hm.Odin(), not {detector!r}"
+        )
+    if not isinstance(detector, str):
+        return detector
+    name = detector.replace("-", "_").lower()
+    check_choice("the detector", name, DETECTORS)
+    return LOGIT_DETECTORS.get(name) or _NAMED[name]
 
 
 def principal_axes(rows: Floats) -> tuple[Floats, Floats]:
@@ -128,12 +169,6 @@ def principal_axes(rows: Floats) -> tuple[Floats, Floats]:
     kept = energy > RANK_TOLERANCE * energy[:, -1:]
     axes = vectors.mT @ rows / np.sqrt(np.where(kept, energy, 1))[..., None] if wide else vectors.mT
     return axes * kept[..., None], energy * kept
-
-
-def _with_backbone(engine: Engine, need: str) -> "TorchEngine":
-    if getattr(engine, "backbone", None) is None:
-        raise InputError(f"{need}, which an exported model or bare features cannot give: use the saved model")
-    return engine  # type: ignore[return-value]
 
 
 def _unit(features: Floats) -> Floats:

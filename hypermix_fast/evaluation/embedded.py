@@ -10,14 +10,17 @@ from hypermix_fast.common.arrays import Floats, check_finite
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import ImageSet
 from hypermix_fast.data.episodes import Episodes, Indices
-from hypermix_fast.engines.engine import Engine
+from hypermix_fast.engines.protocol import Engine
 
 _MIX_PIXELS = 2**21
 
 
 @dataclass(frozen=True, eq=False)
 class Embedded:
-    """Features [n, D]. Row i is the even mix of the images `sources[i]`, which are mostly one image twice."""
+    """Features [n, D], and the images that they come from.
+
+    Row i shows an even mix of the two images `sources[i]`. For an ordinary image, both are that image.
+    """
 
     engine: Engine
     features: Floats
@@ -37,7 +40,7 @@ class Embedded:
         if self.images is None or self.sources is None:
             raise InputError("this test needs the images, and was given only features")
         wanted, places = np.unique(self.sources[rows], return_inverse=True)
-        pairs = self.images.load(wanted, self.engine.image_size)[places.reshape(-1, 2)]
+        pairs = self.images.load(wanted, self.engine.resize)[places.reshape(-1, 2)]
         return np.asarray(pairs.mean(axis=1, dtype=np.float32))
 
     def with_mixes(self, episodes: Episodes) -> tuple["Embedded", Episodes]:
@@ -58,11 +61,20 @@ class Embedded:
 
 @dataclass(frozen=True, eq=False)
 class EpisodeBatch:
-    """What a detector sees of E episodes. It returns scores [E, Q], higher for more likely known."""
+    """What a detector sees of E episodes. It returns scores [E, Q], higher for more likely known.
 
-    logits: Floats  # [E, Q, N]
-    support: Indices  # [E, N, K], rows of `embedded`
-    queries: Indices  # [E, Q]
+    The evaluator makes these. The queries of an episode are in shuffled order.
+
+    Args:
+        logits: [E, Q, N]
+        support: The support images [E, N, K], as rows of `embedded`.
+        queries: The queries [E, Q], as rows of `embedded`.
+        embedded: The test's features.
+    """
+
+    logits: Floats
+    support: Indices
+    queries: Indices
     embedded: Embedded
 
     @property
@@ -74,3 +86,21 @@ class EpisodeBatch:
     def query_features(self) -> Floats:
         """[E, Q, D]"""
         return self.embedded.features[self.queries]
+
+    @property
+    def support_stages(self) -> list[Floats]:
+        """`support_features` for each stage of the backbone. The detector must have `needs = "stages"`."""
+        return self._by_stage(self.support_features)
+
+    @property
+    def query_stages(self) -> list[Floats]:
+        """`query_features` for each stage of the backbone. The detector must have `needs = "stages"`."""
+        return self._by_stage(self.query_features)
+
+    def _by_stage(self, features: Floats) -> list[Floats]:
+        if (widths := getattr(self.embedded.engine, "stage_widths", None)) is None:
+            raise InputError(
+                "this detector reads every stage of the backbone, so it must ask for them: "
+                'pass hm.Mahalanobis() itself, or set `your_function.needs = "stages"`'
+            )
+        return np.split(features, np.cumsum(widths)[:-1], axis=-1)

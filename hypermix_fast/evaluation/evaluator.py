@@ -1,30 +1,28 @@
 """The one evaluator, for every engine."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hypermix_fast.common.arrays import Floats, as_array, check_finite
+from hypermix_fast.common.arrays import as_array, check_finite
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.files import StrPath
-from hypermix_fast.common.progress import track
-from hypermix_fast.data import DataSource, ImageSet, open_split
-from hypermix_fast.data.episodes import Episodes, Indices, Outliers
-from hypermix_fast.engines.engine import Engine, ModelSource, embed_images, open_engine
-from hypermix_fast.evaluation.detectors import Detector, prepare
-from hypermix_fast.evaluation.embedded import Embedded, EpisodeBatch
-from hypermix_fast.evaluation.metrics import auroc, fpr_at_tpr
-from hypermix_fast.evaluation.protocols import EpisodeSource, MetaTest, Sampled
+from hypermix_fast.data import DataSource, open_split
+from hypermix_fast.data.episodes import Outliers
+from hypermix_fast.engines.engine import ModelSource, open_engine
+from hypermix_fast.engines.protocol import Engine
+from hypermix_fast.evaluation.detectors import Detector, needs_of, prepare
+from hypermix_fast.evaluation.embedded import Embedded
+from hypermix_fast.evaluation.pool import Pool
+from hypermix_fast.evaluation.protocols import MetaTest, Sampled
 from hypermix_fast.evaluation.replay import Replayed, check_episodes_file, write_episodes
-from hypermix_fast.evaluation.report import METRICS, Report
+from hypermix_fast.evaluation.report import Report
+from hypermix_fast.evaluation.scoring import Method, measure
 
 if TYPE_CHECKING:
     from hypermix_fast.models.heads import Head
-
-_DETECTOR_FLOATS = 2**20
 
 
 def evaluate(
@@ -37,10 +35,11 @@ def evaluate(
     n_shot: int = 5,
     protocol: str = "paper",
     detector: Detector | None = None,
+    method: Method | None = None,
     noise: float = 0.0,
     outliers: Outliers = "novel",
     split: str = "test",
-    head: str | None = None,
+    head: "Head | str | None" = None,
     image_size: int | None = None,
     precision: str | None = None,
     device: str = "auto",
@@ -48,10 +47,36 @@ def evaluate(
     replay: StrPath | None = None,
     progress: bool = False,
 ) -> Report:
-    """Meta-test a model: a saved or exported folder, "timm:NAME", a HyperMix model, or a backbone module.
+    """Measure a model's accuracy, AUROC and FPR@90 over random few-shot episodes.
 
     Only the images that the episodes use are decoded, and each is embedded once. The same images and seed
-    give the same episodes on every engine. `head` swaps the model's for one that needs no training.
+    give the same episodes on every engine. Copies of a picture never meet in an episode.
+
+    Args:
+        model: A saved or exported folder, a name such as "timm:NAME", a model in memory, or a bare module.
+        data: A path in any layout, an `ImageSet`, an (images, labels) pair, a torch Dataset, or a mapping of
+            splits.
+        episodes: How many to draw. The default is 400, or 600 in the open-set protocol.
+        seed: Decides the episodes.
+        n_way: The known classes in an episode.
+        n_shot: The support images of each class.
+        protocol: "paper" or "open-set", which differ in their queries.
+        detector: What scores a query as known or unknown: a name, or a function of an `EpisodeBatch`. The
+            default is the model's own score, or "msp" with a `method`.
+        method: Your own few-shot method, in place of the model's head. It is called for each episode with
+            numpy arrays: support features [S, D], their labels [S] in 0..N-1, and query features [Q, D] in
+            shuffled order. It returns logits [Q, N].
+        noise: The share of each class's support images to replace with images of a class outside the episode.
+        outliers: The unknown queries: "novel" for other classes, "ine-ooe" for mixes of an in-episode image
+            with an outside one, or "ine-ine" for mixes of two in-episode images.
+        split: "train", "val" or "test". Data without splits is used whole.
+        head: A `Head`, or the name of one that needs no training, in place of the model's.
+        image_size: The side in pixels, if not the model's own. A bare module needs it.
+        precision: The number type of a torch backbone, such as "fp32", "fp16" or "bf16".
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        save_episodes: A new file in which to list each episode's images.
+        replay: Such a file, whose episodes are run in place of random ones.
+        progress: Whether to show progress on stderr.
     """
     start = time.perf_counter()
     images = open_split(data, split)
@@ -61,19 +86,16 @@ def evaluate(
     if save_episodes:
         check_episodes_file(save_episodes)
     source = Replayed(replay, images) if replay else Sampled(test, episodes, images.labels, images.classes)
+    _check_method(method, head, detector)
     engine = open_engine(model, device=device, image_size=image_size, head=head, precision=precision)
-    name = _name(detector or engine.default_score)
-    detector, engine = prepare(detector, engine, source.settings["n_shot"])
+    detector, engine, names = _choose(detector, method, engine, source.settings["n_shot"])
 
-    used = _used(source, images)
-    embedded = Embedded.of(engine, embed_images(engine, images, used, progress), images, used)
-    rows = np.zeros(len(images), np.int64)
-    rows[used] = np.arange(len(used))
-    results = measure(embedded, (block.renumber(rows) for block in source), source.count, detector, progress)
+    pool = Pool(engine, images, source, progress)
+    metrics = measure(pool.embedded, pool, source.count, detector, progress, method)
+    settings = source.settings | names | pool.findings()
     if save_episodes:
-        write_episodes(save_episodes, source, images)
-    settings = source.settings | {"detector": name, "novel_classes": _novel(images, engine)}
-    return Report(results, engine.name, time.perf_counter() - start, settings)
+        write_episodes(save_episodes, pool.episodes, images)
+    return Report(metrics.per_episode, metrics.fpr90, engine.name, time.perf_counter() - start, settings)
 
 
 def evaluate_features(
@@ -84,14 +106,31 @@ def evaluate_features(
     n_shot: int = 5,
     episodes: int | None = None,
     seed: int = 0,
-    head: "Head | str" = "cosine",
+    head: "Head | str | None" = None,
     protocol: str = "paper",
     detector: Detector | None = None,
+    method: Method | None = None,
     noise: float = 0.0,
     device: str = "auto",
     progress: bool = False,
 ) -> Report:
-    """Meta-test anyone's features [n, D] with labels [n], with a model's `head` or an untrained one."""
+    """`evaluate`, on features that you have computed yourself.
+
+    Args:
+        features: An array or tensor [n, D].
+        labels: The class of each row, as numbers or text.
+        n_way: The known classes in an episode.
+        n_shot: The support images of each class.
+        episodes: How many to draw. The default is 400, or 600 in the open-set protocol.
+        seed: Decides the episodes.
+        head: A `Head`, or the name of one that needs no training. The default is "cosine".
+        protocol: "paper" or "open-set", which differ in their queries.
+        detector: What scores a query as known or unknown, as for `evaluate`.
+        method: Your own few-shot method, as for `evaluate`.
+        noise: The share of each class's support images to replace with images of a class outside the episode.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        progress: Whether to show progress on stderr.
+    """
     from hypermix_fast.engines.torch_engine import feature_engine
 
     start = time.perf_counter()
@@ -100,74 +139,38 @@ def evaluate_features(
         raise InputError(f"features must be [n, D] and labels [n], not {features.shape} and {labels.shape}")
     features = features.astype(np.float32, copy=False)
     check_finite(features)
-    if (labels != labels).any():
-        raise InputError("some labels are NaN")
     source = Sampled(MetaTest(protocol, n_way, n_shot, noise, seed=seed), episodes, labels)
-    engine = feature_engine(head, features.shape[1], device)
-    settings = source.settings | {"detector": _name(detector or engine.default_score)}
-    detector, _ = prepare(detector, engine, n_shot)
-    results = measure(Embedded(engine, features), source, source.count, detector, progress)
-    return Report(results, engine.name, time.perf_counter() - start, settings)
+    _check_method(method, head, detector)
+    engine: Engine = feature_engine("cosine" if head is None else head, features.shape[1], device)
+    detector, engine, names = _choose(detector, method, engine, n_shot)
+    metrics = measure(Embedded(engine, features), source, source.count, detector, progress, method)
+    seconds = time.perf_counter() - start
+    return Report(metrics.per_episode, metrics.fpr90, engine.name, seconds, source.settings | names)
 
 
-def measure(
-    embedded: Embedded, blocks: Iterable[Episodes], count: int, detector: Detector, progress: bool = False
-) -> dict[str, Floats]:
-    """Each metric for each of `count` episodes, which index the rows of `embedded`."""
-    results = np.empty((len(METRICS), count))
-    done = 0
-    with track("Scoring episodes", count, progress) as advance:
-        for correct, known, unknown in score_blocks(embedded, blocks, detector):
-            values = correct.mean(1), auroc(known, unknown), fpr_at_tpr(known, unknown)
-            results[:, done : done + len(known)] = values
-            done += len(known)
-            advance(len(known))
-    return dict(zip(METRICS, results, strict=True))
+def _check_method(method: object, head: object, detector: Detector | None) -> None:
+    if method is None:
+        return
+    if not callable(method):
+        raise InputError(
+            f"method must be a function from support features, labels and query features to logits, "
+            f"not {method!r}. To use one of our heads, pass head="
+        )
+    if head is not None:
+        raise InputError("your method takes the place of a head, so pass only one of the two")
+    if needs_of(detector) == "gradients":
+        raise InputError("this detector differentiates the model's head, so it cannot go with your method")
 
 
-def score_blocks(
-    embedded: Embedded, blocks: Iterable[Episodes], detector: Detector
-) -> Iterator[tuple[Any, Floats, Floats]]:
-    """A few episodes at a time: which known queries were right, their scores, and the unknowns' scores."""
-    for block in blocks:
-        view, block = embedded.with_mixes(block) if block.partner.size else (embedded, block)
-        scored: Iterable[tuple[Floats, Indices]]
-        if isinstance(detector, str):
-            scored = [view.engine.score_episodes(view.table, block.support, block.queries, detector)]
-        else:
-            each = (block.support[0].size + block[:1].queries.size) * view.features.shape[1]
-            size = max(1, _DETECTOR_FLOATS // each)
-            scored = (_detect(view, block[i : i + size], detector) for i in range(0, len(block), size))
-        targets = block.targets
-        for scores, best in scored:
-            yield best[:, : len(targets)] == targets, scores[:, : len(targets)], scores[:, len(targets) :]
+def _choose(
+    detector: Detector | None, method: Method | None, engine: Engine, n_shot: int
+) -> tuple[Detector, Engine, dict[str, Any]]:
+    """The detector, the engine that it needs, and the names for the report."""
+    if detector is None:
+        detector = engine.default_score if method is None else "msp"
+    names = {"detector": _name(detector), "user_method": None if method is None else _name(method)}
+    return *prepare(detector, engine, n_shot), names
 
 
-def _detect(
-    embedded: Embedded, episodes: Episodes, detector: Callable[[EpisodeBatch], ArrayLike]
-) -> tuple[Floats, Indices]:
-    queries = episodes.queries
-    logits, best = embedded.engine.score_episodes(embedded.table, episodes.support, queries, "logits")
-    scores = as_array(detector(EpisodeBatch(logits, episodes.support, queries, embedded)))
-    if scores.shape != queries.shape:
-        raise InputError(f"the detector must return scores of shape {queries.shape}, not {scores.shape}")
-    return scores, best
-
-
-def _used(source: EpisodeSource, images: ImageSet) -> Indices:
-    used = np.zeros(len(images), bool)
-    for block in source:
-        for part in block.parts():
-            used[part] = True
-        if used.all():
-            break
-    return np.flatnonzero(used)
-
-
-def _novel(images: ImageSet, engine: Engine) -> bool:
-    trained_on = engine.history.get("training_classes", ())
-    return images.novel and not (images.named and set(images.classes).intersection(trained_on))
-
-
-def _name(detector: Detector) -> str:
-    return detector if isinstance(detector, str) else getattr(detector, "__name__", type(detector).__name__)
+def _name(function: object) -> str:
+    return function if isinstance(function, str) else getattr(function, "__name__", type(function).__name__)

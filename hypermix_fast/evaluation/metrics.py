@@ -1,5 +1,6 @@
 """Detection metrics, batched over leading axes. Known is the positive class, and scores higher."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,32 +10,52 @@ from numpy.typing import ArrayLike, NDArray
 from hypermix_fast.common.arrays import Floats, as_array
 from hypermix_fast.common.errors import InputError
 
+_FEW_PAIRS = 127  # The most that an int8 can count.
+
 
 def auroc(known: ArrayLike, unknown: ArrayLike) -> Floats:
-    """The chance that a known score beats an unknown one; a tie counts half.
+    """The probability that a known score beats an unknown one, where a tie counts half: [...].
 
-    known [..., K], unknown [..., U] -> [...]
+    Args:
+        known: The known queries' scores [..., K]. Higher means more likely known.
+        unknown: The unknown queries' scores [..., U].
     """
     known, unknown = _checked(known, unknown)
     pairs = known.shape[-1] * unknown.shape[-1]
-    result: Floats = (_wins(known, unknown) + pairs - _wins(unknown, known)) / (2 * pairs)
+    if pairs <= _FEW_PAIRS:
+        # With the episodes along the last axis, comparing every pair uses the vector units.
+        first, second = (np.ascontiguousarray(np.moveaxis(scores, -1, 0)) for scores in (known, unknown))
+        signs = (first[:, None] > second).view(np.int8) - (first[:, None] < second).view(np.int8)
+        lead = signs.sum((0, 1), dtype=np.int8).astype(np.int64)
+    else:
+        lead = _wins(known, unknown) - _wins(unknown, known)
+    result: Floats = (lead + pairs) / (2 * pairs)
     return result
 
 
 def fpr_at_tpr(known: ArrayLike, unknown: ArrayLike, tpr: float = 0.9) -> Floats:
-    """The share of unknowns accepted at the highest threshold that keeps at least `tpr` of the known.
+    """The share of unknowns accepted at the highest threshold that keeps at least `tpr` of the known: [...].
 
-    known [..., K], unknown [..., U] -> [...]
+    Each row of the leading axes gets a threshold of its own. One that is set on a few scores keeps fewer new
+    images than `tpr`, so flatten the scores of small episodes into one row, as `evaluate` does.
+
+    Args:
+        known: The known queries' scores [..., K]. Higher means more likely known.
+        unknown: The unknown queries' scores [..., U].
+        tpr: The share of known queries to keep.
     """
     if not 0 < tpr <= 1:
         raise InputError(f"tpr must be above 0 and at most 1, not {tpr}")
     known, unknown = _checked(known, unknown)
-    count = known.shape[-1]
-    # Comparing shares avoids the rounding in ceil(tpr * count).
-    kept = np.searchsorted(np.arange(count + 1) / count, tpr)
-    threshold = np.sort(known, axis=-1)[..., count - kept, None]
+    threshold = np.sort(known, axis=-1)[..., count_below(known.shape[-1], tpr), None]
     result: Floats = (unknown >= threshold).mean(axis=-1)
     return result
+
+
+def count_below(count: int, tpr: float) -> int:
+    """How many of `count` known scores may lie below a threshold that keeps at least `tpr` of them."""
+    # Comparing shares avoids the rounding in ceil(tpr * count).
+    return count - bisect_left(range(count + 1), tpr, key=lambda kept: kept / count)
 
 
 @dataclass(frozen=True)

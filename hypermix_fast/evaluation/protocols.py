@@ -16,7 +16,8 @@ class EpisodeSource(Protocol):
     """The same blocks of episodes, each time that it is iterated."""
 
     count: int
-    settings: dict[str, Any]  # for the report; it holds n_way and n_shot
+    settings: dict[str, Any]  # For the report. It holds n_way and n_shot.
+    may_repeat: bool  # Whether an episode can name one image twice.
 
     def __iter__(self) -> Iterator[Episodes]: ...
 
@@ -38,6 +39,8 @@ class MetaTest:
 
 class Sampled:
     """The episodes of a meta-test on these labels."""
+
+    may_repeat = False
 
     def __init__(
         self, test: MetaTest, count: int | None, labels: ArrayLike, class_names: Sequence[str] | None = None

@@ -39,6 +39,8 @@ def write_episodes(path: StrPath, source: EpisodeSource, images: ImageSet) -> No
 class Replayed:
     """The episodes of a file that `write_episodes` wrote."""
 
+    may_repeat = True
+
     def __init__(self, path: StrPath, images: ImageSet) -> None:
         self.path = Path(path)
         self.indices = {name: index for index, name in enumerate(images.names(np.arange(len(images))))}

@@ -5,6 +5,8 @@ import torch
 from torch import Tensor
 
 from hypermix_fast.common.arrays import Floats
+from hypermix_fast.common.errors import InputError
+from hypermix_fast.engines.protocol import Engine
 from hypermix_fast.engines.torch_engine import TorchEngine
 from hypermix_fast.evaluation.embedded import EpisodeBatch
 from hypermix_fast.models.backbone import Backbone, evaluating, frozen
@@ -12,9 +14,10 @@ from hypermix_fast.ops import class_logits, score_logits
 
 
 class StageEngine(TorchEngine):
-    """An engine whose features hold every stage's spatial mean. The head reads the last of them, as ever."""
+    """An engine whose features hold every stage's spatial mean. The head reads only the last stages."""
 
-    def __init__(self, engine: TorchEngine) -> None:
+    def __init__(self, engine: Engine) -> None:
+        assert isinstance(engine, TorchEngine)
         super().__init__(
             engine.head,
             engine.backbone,
@@ -24,7 +27,7 @@ class StageEngine(TorchEngine):
         )
         assert self.backbone
         self.history = engine.history
-        self.widths = self.backbone.stage_widths(None)
+        self.stage_widths = self.backbone.stage_widths(None)
 
     def _features(self, backbone: Backbone, images: Tensor) -> Tensor:
         return torch.cat(backbone.stage_means(backbone.normalize(images)), -1)
@@ -32,16 +35,14 @@ class StageEngine(TorchEngine):
     def encode(self, features: Floats) -> tuple[Tensor, Tensor]:
         return super().encode(features[:, -self.head.dim :])
 
-    def split(self, features: Floats) -> list[Floats]:
-        return np.split(features, np.cumsum(self.widths)[:-1], axis=-1)
-
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def odin_scores(batch: EpisodeBatch, temperature: float, epsilon: float) -> Floats:
     """The log-odds of each perturbed query's top class. `epsilon` is in pixels of range 0..1."""
     engine = batch.embedded.engine
-    assert isinstance(engine, TorchEngine) and engine.backbone
+    if not isinstance(engine, TorchEngine) or engine.backbone is None:
+        raise InputError("ODIN needs the gradient of the backbone: use the saved model")
     backbone, head = engine.backbone, engine.head
     step = (255 * epsilon / backbone.std)[:, None, None]
     rows, episodes = batch.queries.ravel(), np.arange(len(batch.queries)).repeat(batch.queries.shape[1])

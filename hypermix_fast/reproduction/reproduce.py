@@ -16,7 +16,6 @@ from hypermix_fast.data.sets.cifar import SPLITS
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.config import check_header, header
 from hypermix_fast.models.devices import DeviceName, pick_device, use_bf16
-from hypermix_fast.models.networks import describe_network, transfer_stages
 from hypermix_fast.models.sources import BackboneSource, history_of, open_backbone, trained_classes
 from hypermix_fast.reproduction.default_experiments import run_default
 from hypermix_fast.reproduction.paper_experiments import PaperExperiments, covariance_spectra
@@ -52,6 +51,24 @@ def reproduce(
     """Run the paper's experiments and the default model's, and write results.json and report.html in `out`.
 
     Without a `backbone`, the quick preset pretrains one first. The same call continues a stopped run.
+
+    Args:
+        data: A data set with a test split whose classes are not among the training classes.
+        out: A new or empty folder, or that of a stopped run.
+        backbone: What `train` takes as a backbone.
+        image_size: The side in pixels, if not the backbone's own.
+        steps: Training steps for each method, on cached features.
+        search_steps: Training steps for each candidate of the grid search.
+        input_steps: Training steps for the methods that mix images, as the paper does.
+        finetune_steps: Training steps for the ProtoNet methods, which train the backbone.
+        episodes: The episodes of each test.
+        default_only: Run only the default model's ablation.
+        seed: Decides the training runs and the episodes.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        progress: Whether to show progress on stderr.
+
+    Returns:
+        The content of results.json.
     """
     if not find_spec("matplotlib"):
         raise InputError("the report's figures need matplotlib: pip install matplotlib")
@@ -117,7 +134,9 @@ def _reproduce(
             "differences": _differences(budget, opened, backbone, setup)
         }
     few = at_most(base, TrainSettings().images_per_class)
-    default = BaseData(opened.with_options(stages=transfer_stages(opened)), few, val, progress)
+    default = BaseData(
+        opened.with_options(stages=opened.adapter.transfer_stages(opened.network)), few, val, progress
+    )
     cells |= run_default(bench, default, beside_paper=not default_only)
     write_json(folder / RESULTS, results | summarise(cells, setup["benchmark"]))
 
@@ -144,6 +163,11 @@ def _run_paper(bench: Workbench, data: BaseData, cells: Cells) -> dict[str, Any]
 def _record_setup(path: Path, setup: dict[str, Any]) -> None:
     """Add to the record of what this folder's results come from, which a later call must match."""
     before = check_header(read_json(path), path, "reproduction") if path.exists() else header("reproduction")
+    if before["format"] == 1:
+        raise InputError(
+            f"{path.parents[1]} holds results of version 0.1, which measured FPR@90 in each episode alone: "
+            "choose another folder"
+        )
     check_same(setup | before, setup, path.parents[1], "Choose another folder")
     write_json(path, before | setup)
 
@@ -156,7 +180,7 @@ def _benchmark(test: ImageSet) -> str | None:
 
 
 def _name(backbone: Backbone) -> str:
-    network = describe_network(backbone)
+    network = backbone.adapter.describe(backbone.network)
     if network["kind"] != "resnet12":
         return str(network["name"])
     return f"ResNet-12 of widths {'/'.join(map(str, network['widths']))} with {network['pooling']} pooling"

@@ -59,7 +59,8 @@ def summarise(cells: Cells, benchmark: str | None) -> dict[str, Any]:
     }
     figures = {
         row: {
-            test: {m: _estimate(values[m]) for m in METRICS}
+            test: {m: _estimate(values[m]) for m in ("accuracy", "auroc")}
+            | {"fpr90": _rounded(values["fpr90"])}
             for test, values in tests.items()
             if test != "scores"
         }
@@ -108,7 +109,11 @@ def _gains(cells: Cells, row: str, base: str | None, test: str) -> dict[str, Any
 
 
 def _estimate(fractions: Any) -> dict[str, float]:
-    return {key: round(value, 2) for key, value in asdict(Estimate.of(np.asarray(fractions))).items()}
+    return _rounded(asdict(Estimate.of(np.asarray(fractions))))
+
+
+def _rounded(estimate: dict[str, float]) -> dict[str, float]:
+    return {key: round(value, 2) for key, value in estimate.items()}
 
 
 def _curves(known: list[float], unknown: list[float]) -> dict[str, Any]:

@@ -15,13 +15,17 @@ from hypermix_fast.common.files import read_json, write_json
 from hypermix_fast.common.outputs import Output
 from hypermix_fast.common.progress import note
 from hypermix_fast.data import ImageSet
+from hypermix_fast.data.episodes import Indices
+from hypermix_fast.data.images.identity import group_copies
 from hypermix_fast.data.sets.cache import digest
-from hypermix_fast.engines.engine import embed_images
+from hypermix_fast.data.sets.hashing import hash_images
+from hypermix_fast.engines.embedding import embed_images
 from hypermix_fast.engines.torch_engine import TorchEngine
+from hypermix_fast.evaluation.copies import CopiesApart
 from hypermix_fast.evaluation.detectors import Detector, prepare
 from hypermix_fast.evaluation.embedded import Embedded
-from hypermix_fast.evaluation.evaluator import measure, score_blocks
 from hypermix_fast.evaluation.protocols import MetaTest, Sampled
+from hypermix_fast.evaluation.scoring import measure, score_blocks
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.devices import using
 from hypermix_fast.models.hypermix import HyperMix
@@ -31,7 +35,8 @@ from hypermix_fast.training.run import Run
 from hypermix_fast.training.settings import train_settings
 from hypermix_fast.training.train import meta_train
 
-# Row name -> test name -> each metric's value in each episode. A row may also hold "scores".
+# Row name -> test name -> each episode's accuracy and AUROC, and the test's FPR@90.
+# A row may also hold "scores".
 Cells = dict[str, dict[str, Any]]
 
 NOISES = {f"{round(100 * share)}% noise": share for share in (0.1, 0.2, 0.3, 0.4)}
@@ -65,6 +70,7 @@ class Workbench:
     def __init__(self, folder: Path, test: ImageSet, budget: Budget, progress: bool) -> None:
         self.folder, self.test_images, self.budget, self.progress = folder, test, budget, progress
         self._features: dict[tuple[Backbone, ImageSet, type], Floats] = {}
+        self._groups: dict[ImageSet, Indices] = {}
 
     def job(self, name: str, work: Callable[[], Any]) -> Any:
         """The result of `work`, which runs only if no earlier run finished it."""
@@ -98,20 +104,21 @@ class Workbench:
         with using(world.device), run:
             return meta_train(data, settings, run)
 
-    def test(self, model: HyperMix, test: str, detector: Detector | None = None) -> dict[str, list[float]]:
+    def test(self, model: HyperMix, test: str, detector: Detector | None = None) -> dict[str, Any]:
         return self.measure(model, TESTS[test], detector, self.test_images, self.budget.episodes)
 
     def measure(
         self, model: HyperMix, test: MetaTest, detector: Detector | None, images: ImageSet, count: int
-    ) -> dict[str, list[float]]:
+    ) -> dict[str, Any]:
         embedded, detector = self._embed(model, images, detector)
-        results = measure(embedded, self.episodes(test, images, count), count, detector, self.progress)
-        return {name: values.tolist() for name, values in results.items()}
+        metrics = measure(embedded, self._apart(test, images, count), count, detector, self.progress)
+        values = {name: values.tolist() for name, values in metrics.per_episode.items()}
+        return values | {"fpr90": asdict(metrics.fpr90)}
 
     def scores(self, model: HyperMix) -> dict[str, list[float]]:
         """The 5-shot scores of known and unknown queries, pooled over episodes."""
         embedded, detector = self._embed(model, self.test_images, None)
-        episodes = self.episodes(MetaTest(), self.test_images, min(self.budget.episodes, _SCORED_EPISODES))
+        episodes = self._apart(MetaTest(), self.test_images, min(self.budget.episodes, _SCORED_EPISODES))
         _, known, unknown = (
             np.concatenate(part) for part in zip(*score_blocks(embedded, episodes, detector), strict=True)
         )
@@ -119,6 +126,11 @@ class Workbench:
 
     def episodes(self, test: MetaTest, images: ImageSet, count: int) -> Sampled:
         return Sampled(replace(test, seed=self.budget.seed), count, images.labels, images.classes)
+
+    def _apart(self, test: MetaTest, images: ImageSet, count: int) -> CopiesApart:
+        if images not in self._groups:
+            self._groups[images] = group_copies(hash_images(images))
+        return CopiesApart(self.episodes(test, images, count), images, self._groups[images])
 
     def features(self, model: HyperMix) -> Floats:
         return self._embed(model, self.test_images, None)[0].features

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
+from torch.utils.data import DataLoader, TensorDataset
 
 from hypermix_fast import EpisodeSampler, InputError
 from hypermix_fast.data.episodes import distinct
@@ -85,3 +87,30 @@ def test_a_longer_run_starts_with_the_same_episodes():
 def test_what_cannot_be_drawn_is_refused(options, message):
     with pytest.raises(InputError, match=message):
         EpisodeSampler(np.arange(6).repeat([30, 30, 20, 30, 30, 30]), class_names="abcdef", **options)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_sampler_is_a_batch_sampler(workers):
+    labels = torch.arange(8).repeat(12)
+
+    def epochs():
+        sampler = EpisodeSampler(labels, n_way=3, n_shot=2, n_query=1, n_unknown=4, episodes=5, seed=1)
+        data = TensorDataset(torch.arange(96), labels)
+        loader = DataLoader(data, batch_sampler=sampler, num_workers=workers)
+        assert len(loader) == 5
+        return np.array([[torch.stack(batch).tolist() for batch in loader] for _ in range(2)])
+
+    first, second = both = epochs()
+    assert first.shape == (5, 2, 13) and (first != second).any() and (both == epochs()).all()
+    for rows, classes in first:
+        assert len(set(rows)) == 13
+        assert (classes[:6] == classes[6:9].repeat(2)).all() and not set(classes[:9]) & set(classes[9:])
+
+
+def test_many_cores_draw_the_same_episodes(monkeypatch):
+    def drawn(cores):
+        monkeypatch.setattr("hypermix_fast.data.episodes.count_cores", lambda: cores)
+        blocks = EpisodeSampler(np.arange(20).repeat(100)).blocks(20_000, seed=3)
+        return np.concatenate([block.flat() for block in blocks])
+
+    assert (drawn(8) == drawn(1)).all()

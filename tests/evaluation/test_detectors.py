@@ -13,7 +13,7 @@ import hypermix_fast as hm
 from hypermix_fast.engines.engine import embed_images, open_engine
 from hypermix_fast.evaluation.detectors import pnml, prepare
 from hypermix_fast.evaluation.embedded import Embedded, EpisodeBatch
-from hypermix_fast.evaluation.evaluator import score_blocks
+from hypermix_fast.evaluation.scoring import score_blocks
 from tests import tiny
 
 IMAGES = tiny.splits()["test"]
@@ -64,7 +64,7 @@ def peer():
 
 FORMULAS = {
     "msp": (lambda z: z.softmax(-1).amax(-1).logit(), "MaxSoftmax"),
-    "entropy": (lambda z: (z.softmax(-1) * z.log_softmax(-1)).sum(-1), "Entropy"),
+    "entropy": (lambda z: -(-z.softmax(-1) * z.log_softmax(-1)).sum(-1).log(), "Entropy"),
     "energy": (lambda z: z.exp().sum(-1).log(), "EnergyBased"),
     "top_logit": (lambda z: z.amax(-1), "MaxLogit"),
 }
@@ -83,7 +83,9 @@ def test_logit_detectors_match_pytorch_ood(model, peer, name):
         for net, x in classifiers(model)
     ]
     ours = torch.from_numpy(scores_of(model, name))
-    np.testing.assert_allclose(ours.sigmoid() if name == "msp" else ours, theirs, atol=2e-4)
+    np.testing.assert_allclose(
+        {"msp": ours.sigmoid(), "entropy": -(-ours).exp()}.get(name, ours), theirs, atol=2e-4
+    )
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
@@ -147,9 +149,10 @@ def pnml_case(dim):
 @pytest.mark.parametrize("dim", [5, 40])
 def test_pnml_matches_eq_16(dim):
     ours, unit, logits = pnml_case(dim)
-    a = np.einsum("qi,ij,qj->q", unit[12:], np.linalg.pinv(unit[:12].T @ unit[:12], 1e-10), unit[12:])[
-        :, None
-    ]
+    # Directions that the support set does not span get the least energy of those that it does.
+    energy, axes = np.linalg.eigh(unit[:12].T @ unit[:12])
+    gram = axes * energy.clip(energy[energy > 1e-9].min()) @ axes.T
+    a = np.einsum("qi,ij,qj->q", unit[12:], np.linalg.inv(gram), unit[12:])[:, None]
     p = softmax(logits, -1)
     np.testing.assert_allclose(ours, 1 - np.log((p / (p + p ** (a / (1 + a)) * (1 - p))).sum(-1)) / np.log(3))
 
@@ -168,6 +171,37 @@ def test_a_saturated_softmax_still_ranks(name):
     labels = np.arange(8).repeat(20)
     features = 6 * np.eye(8)[labels] + 0.3 * rng.normal(size=(160, 8))
     assert hm.evaluate_features(features, labels, head="protonet", detector=name, episodes=20).auroc.mean > 99
+
+
+def test_entropy_ranks_where_every_probability_but_one_underflows():
+    rng = np.random.default_rng(0)
+    labels = np.arange(8).repeat(20)
+    features = 30 * (rng.normal(size=(8, 64))[labels] + 0.3 * rng.normal(size=(160, 64)))
+    assert hm.evaluate_features(features, labels, head="protonet", detector="entropy").auroc.mean > 99
+
+
+@pytest.mark.parametrize("head", ["protonet", "cosine"])
+@pytest.mark.parametrize("shots", [1, 5])
+def test_pnml_finds_unknowns_among_unit_features_that_the_support_does_not_span(head, shots):
+    rng = np.random.default_rng(0)
+    labels = np.arange(12).repeat(20)
+    features = rng.normal(size=(12, 128))[labels] + rng.normal(size=(240, 128))
+    features /= np.linalg.norm(features, axis=1, keepdims=True)
+    report = hm.evaluate_features(features, labels, head=head, detector="pnml", n_shot=shots, episodes=50)
+    assert report.auroc.mean > 95
+
+
+def test_a_detector_declares_what_it_needs():
+    def wrapped(batch):
+        return hm.Mahalanobis()(batch)
+
+    options = {"model": tiny.model(), "data": tiny.splits(), "episodes": 4}
+    with pytest.raises(hm.InputError, match='needs = "stages"'):
+        hm.evaluate(detector=wrapped, **options)
+    wrapped.needs = "stages"
+    assert hm.evaluate(detector=wrapped, **options).auroc == hm.evaluate(detector="dm", **options).auroc
+    with pytest.raises(hm.InputError, match="gradient of the backbone"):
+        hm.evaluate_features(np.eye(80), np.arange(8).repeat(10), detector=lambda batch: hm.Odin()(batch))
 
 
 @pytest.mark.parametrize(("name", "reason"), [("odin", "gradient of the backbone"), ("dm", "every stage")])

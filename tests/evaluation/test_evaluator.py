@@ -56,7 +56,8 @@ def test_images_match_the_model_called_on_each_episode(head, outliers):
     if outliers != "novel":
         queries[:, 10:] = (queries[:, 10:] + pixels[episodes.partner]) / 2
     expected = model(pixels[episodes.support.reshape(3, 25)], (torch.arange(25) // 5).expand(3, 25), queries)
-    np.testing.assert_allclose(np.concatenate(seen), expected.detach(), atol=1e-4)
+    # A detector gets the queries in shuffled order.
+    np.testing.assert_allclose(np.sort(np.concatenate(seen), 1), np.sort(expected.detach(), 1), atol=1e-4)
 
 
 @pytest.mark.parametrize("episodes", [1, 500])
@@ -135,6 +136,7 @@ def test_broken_features_never_give_a_metric(bad):
         ({"n_way": 10**6}, "ways must be between 2 and 10,000"),
         ({"protocol": "closed"}, "paper, open-set"),
         ({"detector": "magic"}, "msp"),
+        ({"detector": hm.Odin}, "an instance such as"),
         ({"detector": "dm", "n_shot": 1}, "at least 2 shots"),
         ({"detector": lambda batch: batch.logits}, "scores of shape"),
         ({"device": "cuda:99"}, "not available"),

@@ -32,24 +32,22 @@ _TO_LUMA_AND_COLOUR = np.array([[0.299, 0.701, -0.299], [0.587, -0.587, -0.587],
 
 # 52 of 256 bits differ at a distance of about 0.15. Re-encoding a photo moves its pattern by under 0.1, and
 # different digits or steel surfaces are rarely within 0.2. The shots of a burst never line up exactly.
-_COPY_BITS, _BURST_BITS = 52, 64
+_COPY_BITS, _BURST_BITS = 52, 60
 # The camera's movement between the shots of a burst, as shares of the side.
-_SHIFTS, _ZOOMS = (0.0, -0.014, 0.014, -0.028, 0.028), (1.0, 1.02, 1.04)
+_SHIFTS, _ZOOMS = (0.0, -0.015, 0.015, -0.03, 0.03), (1.0, 1.025, 1.05)
 _SEARCHES = 64
 _CHUNK_VALUES = 2**18
 
 
 def hash_pictures(pixels: Pixels, *, bursts: bool = False) -> Hashes:
     """Hash square images [n, S, S, 3]. `bursts` adds shifted and zoomed views, so that bursts match."""
-    views = len(_ZOOMS) * len(_SHIFTS) ** 2 if bursts else 1
+    down, across = (matrices if bursts else matrices[:1] for matrices in _views())
+    views = len(down)
     hashes = np.empty((len(pixels), views, _BYTES), np.uint8)
     directions, offsets = _projection()
     step = max(1, _CHUNK_VALUES // (3 * pixels.shape[1] ** 2 + 8 * _BYTES * views))
     for start in range(0, len(pixels), step):
-        spectra = _spectra(pixels[start : start + step])[:, None]
-        if bursts:
-            down, across = _views()
-            spectra = down @ spectra @ across.mT
+        spectra = down @ _spectra(pixels[start : start + step])[:, None] @ across.mT
         steps = _patterns(spectra) @ directions + offsets
         hashes[start : start + step] = np.packbits(np.floor(steps).astype(np.int8) & 1, axis=-1)
     return hashes
@@ -166,9 +164,14 @@ def _transforms(size: int) -> tuple[Floats, Floats]:
 def _views() -> tuple[Floats, Floats]:
     """Matrices [views, 1, F, F] that shift and zoom a cosine transform, down and across."""
     centres = _centres(64)
+    # The edges count for less, because a small shift changes them most.
+    window = np.sqrt(np.sin(np.pi * centres))
+    window /= window.sum()
+    basis = _cosines(centres)
+    basis[1:] -= basis[1:] @ window[:, None]
 
     def moved(shift: float, zoom: float) -> Floats:
-        return _cosines(centres) @ _cosines((centres - 0.5) / zoom + 0.5 + shift).T / len(centres)
+        return np.asarray(basis * window @ _cosines((centres - 0.5) / zoom + 0.5 + shift).T)
 
     views = [[moved(y, zoom), moved(x, zoom)] for zoom, y, x in product(_ZOOMS, _SHIFTS, _SHIFTS)]
     down, across = np.array(views, np.float32).swapaxes(0, 1)[:, :, None]

@@ -1,0 +1,67 @@
+"""The images that a test uses: embedded once, with their copies and the model's training images found."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from hypermix_fast.data import ImageSet
+from hypermix_fast.data.episodes import Episodes, Indices
+from hypermix_fast.data.images.identity import find_among, group_copies, hashes_from_text
+from hypermix_fast.engines.embedding import embed_and_hash
+from hypermix_fast.engines.protocol import Engine
+from hypermix_fast.evaluation.copies import CopiesApart
+from hypermix_fast.evaluation.embedded import Embedded
+from hypermix_fast.evaluation.protocols import EpisodeSource
+
+# Public data sets repeat a few pictures under different classes. The model has trained on a class when it has
+# seen at least two of its images, and either this share of them or this many.
+_TRAINED_SHARE, _TRAINED_COUNT = 0.05, 30
+
+
+class Pool:
+    """Embeds the images that `source` uses. Iterating gives its episodes as rows of `embedded`."""
+
+    def __init__(self, engine: Engine, images: ImageSet, source: EpisodeSource, progress: bool) -> None:
+        self.images, self.groups = images, np.arange(len(images))
+        self.rows = np.full(len(images), -1)
+        self.used: Indices = np.empty(0, np.int64)
+        parts = []
+        self.episodes = CopiesApart(source, images, self.groups)
+        # An image that replaces a copy may be new, and may be a copy itself.
+        while len(new := self._missing()):
+            parts.append(embed_and_hash(engine, images, new, progress and not parts))
+            self.rows[new] = len(self.used) + np.arange(len(new))
+            self.used = np.concatenate([self.used, new])
+            self.hashes = np.concatenate([hashes for _, hashes in parts])
+            self.groups[self.used] = self.used[group_copies(self.hashes)]
+            self.episodes = CopiesApart(source, images, self.groups)
+        features = np.concatenate([features for features, _ in parts])
+        self.embedded = Embedded.of(engine, features, images, self.used)
+
+    def __iter__(self) -> Iterator[Episodes]:
+        return (block.renumber(self.rows) for block in self.episodes)
+
+    def _missing(self) -> Indices:
+        wanted = self.rows >= 0
+        for block in self.episodes:
+            if wanted.all():
+                break
+            for part in block.parts():
+                wanted[part] = True
+        return np.flatnonzero(wanted & (self.rows < 0))
+
+    def findings(self) -> dict[str, Any]:
+        """What a report says of the images, once the episodes have been scored."""
+        images, history = self.images, self.embedded.engine.history
+        trained = find_among(self.hashes, hashes_from_text(history.get("training_images", "")))
+        labels = images.labels[self.used]
+        enough = np.clip(_TRAINED_SHARE * np.bincount(labels), 2, _TRAINED_COUNT)
+        by_content = (np.bincount(labels, trained) >= enough).any()
+        by_name = images.named and set(images.classes).intersection(history.get("training_classes", ()))
+        return {
+            "novel_classes": images.novel and not (by_content or by_name),
+            "training_images": int(trained.sum()),
+            "copies": int(np.count_nonzero(self.groups != np.arange(len(images)))),
+            "replaced_images": self.episodes.replaced,
+        }
