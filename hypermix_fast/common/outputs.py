@@ -22,7 +22,7 @@ WEIGHTS = "model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 METRICS = "metrics.jsonl"
 EXAMPLES = "classifier.npz"
-GRAPHS = ("backbone", "backbone-cpu", "hypernetwork", "head", "queries", "classifier")
+GRAPHS = ("backbone", "backbone-cpu", "backbone-cuda", "hypernetwork", "head", "queries", "classifier")
 
 # Other programs use the same file names, so each file of ours is also known by a mark near its start.
 _HEADER = rb'"library\\?": \\?"hypermix-fast'

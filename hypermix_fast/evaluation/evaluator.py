@@ -72,7 +72,8 @@ def evaluate(
         split: "train", "val" or "test". Data without splits is used whole.
         head: A `Head`, or the name of one that needs no training, in place of the model's.
         image_size: The side in pixels, if not the model's own. A bare module needs it.
-        precision: The number type of a torch backbone, such as "fp32", "fp16" or "bf16".
+        precision: The backbone's number type: "fp32", which is exact, "fp16" or "bf16". The default is the
+            fastest one that gives the same figures on the device.
         device: "auto", "cpu", "cuda" or "cuda:N".
         save_episodes: A new file in which to list each episode's images.
         replay: Such a file, whose episodes are run in place of random ones.

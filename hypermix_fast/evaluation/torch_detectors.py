@@ -9,7 +9,7 @@ from hypermix_fast.common.errors import InputError
 from hypermix_fast.engines.protocol import Engine
 from hypermix_fast.engines.torch_engine import TorchEngine
 from hypermix_fast.evaluation.embedded import EpisodeBatch
-from hypermix_fast.models.backbone import Backbone, evaluating, frozen
+from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.ops import class_logits, score_logits
 
 
@@ -23,7 +23,7 @@ class StageEngine(TorchEngine):
             engine.backbone,
             engine.device,
             score=engine.default_score,
-            precision=engine.precision,
+            precision=engine.asked_precision,
         )
         assert self.backbone
         self.history = engine.history
@@ -52,15 +52,14 @@ def odin_scores(batch: EpisodeBatch, temperature: float, epsilon: float) -> Floa
         return score_logits(logits[:, 0] / temperature, "log_odds")[0]
 
     scores = []
-    with evaluating(backbone), evaluating(head), frozen(backbone):
-        codes = batch.embedded.table[0][engine.tensor(batch.support).flatten(1)]
-        classifiers = head.weights(codes, engine.hard_labels(*batch.support.shape))
-        for start in range(0, len(rows), engine.batch_size):
-            part = slice(start, start + engine.batch_size)
-            x = backbone.normalize(engine.tensor(batch.embedded.pixels(rows[part]))).requires_grad_()
-            weights = classifiers[engine.tensor(episodes[part])]
-            # The log-odds rise with the log-probability, and their gradient survives a saturated softmax.
-            with torch.enable_grad():
-                (gradient,) = torch.autograd.grad(log_odds(x, weights).sum(), x)
-            scores.append(log_odds(x + step * gradient.sign(), weights))
+    codes = batch.embedded.table[0][engine.tensor(batch.support).flatten(1)]
+    classifiers = head.weights(codes, engine.hard_labels(*batch.support.shape))
+    for start in range(0, len(rows), engine.batch_size):
+        part = slice(start, start + engine.batch_size)
+        x = backbone.normalize(engine.tensor(batch.embedded.pixels(rows[part]))).requires_grad_()
+        weights = classifiers[engine.tensor(episodes[part])]
+        # The log-odds rise with the log-probability, and their gradient survives a saturated softmax.
+        with torch.enable_grad():
+            (gradient,) = torch.autograd.grad(log_odds(x, weights).sum(), x)
+        scores.append(log_odds(x + step * gradient.sign(), weights))
     return torch.cat(scores).view(batch.queries.shape).cpu().numpy()

@@ -10,7 +10,8 @@ from scipy.stats import multivariate_normal
 from torch import nn
 
 import hypermix_fast as hm
-from hypermix_fast.engines.engine import embed_images, open_engine
+from hypermix_fast.engines.embedding import embed_images
+from hypermix_fast.engines.engine import open_engine
 from hypermix_fast.evaluation.detectors import pnml, prepare
 from hypermix_fast.evaluation.embedded import Embedded, EpisodeBatch
 from hypermix_fast.evaluation.scoring import score_blocks
