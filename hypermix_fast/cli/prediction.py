@@ -34,6 +34,9 @@ def predict(
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Also write a contact sheet.")] = None,
     image_size: ImageSize = None,
     device: Device = "auto",
+    precision: Annotated[
+        str | None, Option(help="The backbone's: fp32, fp16 or bf16. Default: fp16 on a GPU, else fp32.")
+    ] = None,
 ) -> None:
     """Label images as one of your classes, or as unknown."""
     from hypermix_fast.prediction.command import count_queries, prepare_classifier, print_predictions
@@ -58,6 +61,7 @@ def predict(
             unknown=unknown,
             device=device,
             image_size=image_size,
+            precision=precision,
         )
         failed = print_predictions(classifier, paths, total, style, report)
     if failed:

@@ -53,6 +53,7 @@ class FewShotClassifier:
         model: A saved or exported folder, a name such as "timm:NAME", a HyperMix model or a backbone module.
         device: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one.
         image_size: The side that images are resized to. The default is the model's own.
+        precision: A torch backbone's: "fp32", "fp16" or "bf16". The default is fp16 on a GPU, and else fp32.
         progress: Whether to print progress on stderr, and where an estimated threshold came from.
     """
 
@@ -62,9 +63,10 @@ class FewShotClassifier:
         *,
         device: str = "auto",
         image_size: int | None = None,
+        precision: str | None = None,
         progress: bool = False,
     ) -> None:
-        self.engine = open_engine(model, device=device, image_size=image_size)
+        self.engine = open_engine(model, device=device, image_size=image_size, precision=precision)
         self.progress = progress
         self._fitted: State | None = None
         self._changing = threading.Lock()
@@ -244,7 +246,14 @@ class FewShotClassifier:
         write_classifier(folder, self._state, overwrite)
 
     @classmethod
-    def load(cls, folder: StrPath, model: "ModelSource | None" = None, *, device: str = "auto") -> Self:
+    def load(
+        cls,
+        folder: StrPath,
+        model: "ModelSource | None" = None,
+        *,
+        device: str = "auto",
+        precision: str | None = None,
+    ) -> Self:
         """Open a saved classifier.
 
         Args:
@@ -252,9 +261,15 @@ class FewShotClassifier:
             model: The model that it was fitted with, to use in place of the saved copy. A model with a
                 backbone or a head of your own has to be given here.
             device: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one.
+            precision: The backbone's precision, as the constructor takes it.
         """
         config, arrays = read_classifier(folder)
-        self = cls(folder if model is None else model, device=device, image_size=config["image_size"])
+        self = cls(
+            folder if model is None else model,
+            device=device,
+            image_size=config["image_size"],
+            precision=precision,
+        )
         self._fitted = restore_state(self.engine, config, arrays, folder)
         return self
 
@@ -331,13 +346,9 @@ class FewShotClassifier:
         return self
 
 
-def check_aim(keep: float | None, threshold: float | None) -> None:
-    check_threshold_options(keep, None)
-    check_threshold_options(None, threshold)
-
-
 def _aim(keep: float | None, threshold: float | None, default: float) -> tuple[float, Threshold | None]:
     """Both may be given: the share is then for later estimates."""
-    check_aim(keep, threshold)
+    check_threshold_options(keep, None)
+    check_threshold_options(None, threshold)
     given = None if threshold is None else Threshold.of(threshold, "given")
     return float(default if keep is None else keep), given

@@ -26,6 +26,7 @@ def prepare_classifier(
     unknown: Path | None,
     device: str,
     image_size: int | None,
+    precision: str | None,
 ) -> FewShotClassifier:
     """Fit `support`, or open a saved classifier. What can be checked is checked before the model loads."""
     check_threshold_options(keep, threshold)
@@ -37,10 +38,12 @@ def prepare_classifier(
     if support:
         images = open_support(support)
         _check_apart(images, support, queries)
-        classifier = FewShotClassifier(model, device=device, image_size=image_size, progress=True)
+        classifier = FewShotClassifier(
+            model, device=device, image_size=image_size, precision=precision, progress=True
+        )
         classifier.fit(images, keep=1 if known else keep, threshold=threshold)
     elif is_saved_classifier(model):
-        classifier = FewShotClassifier.load(model, device=device)
+        classifier = FewShotClassifier.load(model, device=device, precision=precision)
         if image_size not in (None, size := classifier.engine.image_size):
             raise InputError(f"this classifier was fitted at {size} px: pass --support to fit it again")
         if not known and (keep, threshold) != (None, None):

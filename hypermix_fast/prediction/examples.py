@@ -19,8 +19,7 @@ from hypermix_fast.data.images.identity import (
     hashes_from_text,
 )
 from hypermix_fast.data.images.reading import is_path
-from hypermix_fast.data.sets.hashing import hash_images
-from hypermix_fast.engines.embedding import embed_images
+from hypermix_fast.engines.embedding import embed_and_hash
 from hypermix_fast.engines.protocol import Engine
 from hypermix_fast.engines.support import Mask
 from hypermix_fast.prediction.support import Support
@@ -44,7 +43,7 @@ class Examples:
         groups = group_copies(self.hashes)
         # Where a match spans two classes, as with a fixed camera, the hash is too coarse for these pictures.
         coarse = np.flatnonzero(np.isin(groups, groups[self.labels != self.labels[groups]]))
-        groups[coarse] = coarse[_group_identical(self.features[coarse])]
+        groups[coarse] = coarse[_group_identical(self.features[coarse], self.hashes[coarse])]
         pairs = groups * len(self.classes) + self.labels
         _, first, inverse = np.unique(pairs, return_index=True, return_inverse=True)
         return np.asarray(first[inverse])
@@ -64,9 +63,10 @@ class Examples:
         return np.isin(self.pictures, self.pictures[find_among(self.hashes[:, :1], trained)])
 
     def identical_to(self, others: "Examples") -> Mask:
-        """The rows that the model sees exactly as it sees one of `others`. This needs no hashes."""
+        """The rows that have the very pixels of one of `others`."""
         count = len(others.features)
-        return _group_identical(np.concatenate([others.features, self.features]))[count:] < count
+        features = np.concatenate([others.features, self.features])
+        return _group_identical(features, np.concatenate([others.hashes, self.hashes]))[count:] < count
 
     def copies_of(self, others: "Examples") -> Mask:
         """The rows that show one of `others`, perhaps re-encoded or resized."""
@@ -83,7 +83,7 @@ class Examples:
 
     def check_labels(self) -> None:
         """Refuse an image that is in two classes."""
-        for pair in self._across_classes(_group_identical(self.features)):
+        for pair in self._across_classes(_group_identical(self.features, self.hashes)):
             second, first = (f"{self.names[row]} (class {self.classes[self.labels[row]]})" for row in pair)
             raise InputError(f"{first} and {second} are the same picture: keep it in one class only")
 
@@ -99,7 +99,7 @@ class Examples:
             np.concatenate([self.hashes, more.hashes]),
         )
         count, moved = len(self.names), np.zeros(len(self.names), bool)
-        for groups in (group_copies(both.hashes[:, :1]), _group_identical(both.features)):
+        for groups in (group_copies(both.hashes[:, :1]), _group_identical(both.features, both.hashes)):
             pairs = groups * len(numbers) + both.labels
             moved |= np.isin(groups[:count], groups[count:]) & ~np.isin(pairs[:count], pairs[count:])
         return both.without(np.flatnonzero(moved))
@@ -122,7 +122,7 @@ def embed_examples(engine: Engine, images: ImageSet, progress: bool) -> Examples
         str(Path(source).absolute()) if is_path(source) else name
         for source, name in zip(images.sources(), images.names(np.arange(len(images))), strict=True)
     ]
-    features, hashes = embed_images(engine, images, progress=progress), hash_images(images, bursts=True)
+    features, hashes = embed_and_hash(engine, images, progress=progress, bursts=True)
     return Examples(features, images.labels, list(images.classes), names, hashes)
 
 
@@ -133,9 +133,13 @@ def hashes_of_features(features: Floats) -> Hashes:
     return np.frombuffer(digests, np.uint8).reshape(-1, 1, width).repeat(views, 1)
 
 
-def _group_identical(features: Floats) -> Indices:
-    """For each row, the first row whose features differ from its own only by rounding."""
-    groups = np.arange(len(features))
+def _group_identical(features: Floats, hashes: Hashes) -> Indices:
+    """For each row, the first row with the very same pixels: the same hash bits, or features up to rounding.
+
+    Either test alone would miss some. Format-1 rows have no real hashes, and fp16 features round too much.
+    """
+    first: dict[bytes, int] = {}
+    groups = np.array([first.setdefault(bits.tobytes(), row) for row, bits in enumerate(hashes)], np.int64)
     limits = _ROUNDING * np.linalg.norm(features, axis=1)
     # Sorted along a direction, equal rows are neighbours. A second direction catches any split by a third.
     for frequency in (1, 2):

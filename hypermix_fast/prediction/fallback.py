@@ -1,7 +1,7 @@
 """Scores of known images that training stores in a model, for support sets that cannot estimate their own.
 
-Such a set is too small, or the model trained on its images. Only quantiles and one mean are stored, so a
-model holds no single image's features.
+Such a set is too small, or the model trained on its images. Only quantiles and the features' mean and
+variance are stored, so a model holds no single image's features.
 """
 
 from typing import Any
@@ -46,9 +46,8 @@ def measure_fallback(
         trained: The features and classes of images that the model trained on.
         held_out: The same for other images of those classes, with the same class numbers.
     """
-    unit = _unit(features)
     stored: dict[str, Any] = {"image_size": engine.image_size, "keep": list(_KEEP)}
-    stored |= {"mean": unit.mean(0).round(5).tolist(), "variance": float(unit.var(0).sum())}
+    stored |= {"mean": features.mean(0).tolist(), "variance": features.var(0).tolist()}
     stored[VALIDATION] = _measure(engine, (features, labels), None)
     if trained and held_out:
         stored[TRAINING] = _measure(engine, trained, held_out)
@@ -82,8 +81,8 @@ def stored_scores(support: Support, table: str, sizes: Indices | None = None) ->
 def looks_like_validation(support: Support) -> bool:
     """Whether the support images are of the kind that the model's validation images were.
 
-    Each limit is wider for fewer classes, whose mean is noisier. They were chosen so that CIFAR-FS's
-    validation classes pass, and digits and steel surfaces do not.
+    Each limit is wider for fewer classes, whose mean is noisier. They were chosen for models of CIFAR-FS,
+    so that its other classes pass and digits, steel surfaces and full-size photos mostly do not.
     """
     if is_other_kind(support):
         return False
@@ -99,8 +98,9 @@ def is_other_kind(support: Support) -> bool:
     """Whether the images lie far from the validation set, or the model cannot tell their classes apart."""
     stored = support.engine.history[HISTORY_KEY]
     if "mean" in stored:  # Format 1 has none.
-        away = np.square(_unit(support.features).mean(0) - stored["mean"]).sum()
-        if away > (0.2 + 1.3 / support.ways) * stored["variance"]:
+        variance = np.array(stored["variance"]) + 1e-3 * np.mean(stored["variance"])
+        away = np.mean(np.square(support.features.mean(0) - stored["mean"]) / variance.clip(1e-30))
+        if away > 0.19 + 2 / support.ways**1.5 + 1 / stored[VALIDATION][-1]["ways"]:
             return True
     if support.ways < 2 + (support.score != "top_logit"):
         return False
@@ -165,9 +165,3 @@ def _shuffled(
     rows = np.lexsort([rng.random(len(labels)), labels])
     starts, ends = (np.searchsorted(labels[rows], classes, side) for side in ("left", "right"))
     return rows, starts, ends - starts
-
-
-def _unit(features: Floats) -> Floats:
-    return np.asarray(
-        features / np.linalg.norm(features.astype(np.float64), axis=1, keepdims=True).clip(1e-12)
-    )

@@ -1,7 +1,6 @@
 """A saved classifier: a model folder, with classifier.npz beside the model's own files."""
 
 import json
-import shutil
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,10 @@ import numpy as np
 
 from hypermix_fast.common.arrays import Floats
 from hypermix_fast.common.errors import InputError
-from hypermix_fast.common.files import StrPath, write_json
+from hypermix_fast.common.files import StrPath
 from hypermix_fast.common.outputs import CONFIG, EXAMPLES, claim
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.data.images.reading import is_path
-from hypermix_fast.engines.onnx import folder as exported
 from hypermix_fast.engines.protocol import Engine
 from hypermix_fast.models.config import check_header, header
 from hypermix_fast.prediction.examples import Examples, hashes_of_features
@@ -50,7 +48,7 @@ def write_classifier(folder: StrPath, state: State, overwrite: bool) -> None:
         probes = _probe_features(engine)
         with output.replace(last=EXAMPLES) as scratch:
             # The model is copied, as a path or a timm name could mean other weights later, or none.
-            _copy_model(engine, scratch)
+            engine.copy_model(scratch)
             np.savez(
                 scratch / EXAMPLES,
                 config=np.frombuffer(json.dumps(config).encode(), np.uint8),
@@ -108,27 +106,10 @@ def restore_state(engine: Engine, config: dict[str, Any], arrays: dict[str, Any]
     return State(examples, counted, support, config["keep"], threshold)
 
 
-def _copy_model(engine: Any, folder: Path) -> None:
-    """A path or a timm name could mean other weights later, or none. A caller's own engine has no files."""
-    if hasattr(engine, "folder"):
-        # Its baked classifier.onnx would answer for other classes.
-        files = {name: file for name, file in engine.config["files"].items() if name != exported.CLASSIFIER}
-        for name, record in files.items():
-            exported.check_content(engine.folder / name, record)
-            shutil.copyfile(engine.folder / name, folder / name)
-        write_json(folder / CONFIG, engine.config | {"files": files})
-    elif hasattr(engine, "backbone"):
-        from hypermix_fast.models.hypermix import HyperMix, write_model
-
-        model = HyperMix(engine.backbone, engine.head, engine.default_score)
-        model.history = engine.history
-        write_model(model, folder)
-
-
 def _probe_features(engine: Engine) -> Floats:
     """The features of a few fixed patterns of coloured stripes."""
     image, y, x, channel = np.indices((_PROBES, engine.image_size, engine.image_size, 3), sparse=True)
-    return engine.embed(
+    return engine.embed_exactly(
         ((x * (3 + image) + y * (5 * channel + image**2) + 80 * channel) % 256).astype(np.uint8)
     )
 
