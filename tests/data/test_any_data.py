@@ -44,10 +44,16 @@ def paths(save):
 @pytest.fixture
 def labelled(tmp_path, paths):
     (tmp_path / "list.csv").write_text("".join(f"{path},{path.parent.name}\n" for path in paths))
-    (tmp_path / "set.pkl").write_bytes(pickle.dumps({"data": PIXELS, "labels": LABELS}))
+    (tmp_path / "listed/images").mkdir(parents=True)
+    for path in paths:
+        shutil.copy(path, tmp_path / "listed/images")
+    rows = (f"{path.name},{path.parent.name}\n" for path in paths)
+    (tmp_path / "listed/labels.csv").write_text("".join(rows))
+    (tmp_path / "pickles").mkdir()
+    (tmp_path / "pickles/train.pkl").write_bytes(pickle.dumps({"data": PIXELS, "labels": LABELS}))
     tensors = TensorDataset(torch.from_numpy(PIXELS).permute(0, 3, 1, 2) / 255, torch.tensor(LABELS))
     return [
-        *(tmp_path / name for name in ("photos", "list.csv", "set.pkl")),
+        *(tmp_path / name for name in ("photos", "listed", "list.csv", "pickles", "pickles/train.pkl")),
         shutil.make_archive(tmp_path / "photos", "zip", tmp_path, "photos"),
         ImageSet.from_arrays(PIXELS, LABELS),
         (PIXELS, LABELS),

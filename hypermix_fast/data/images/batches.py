@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from hypermix_fast.common.arrays import as_array
 from hypermix_fast.common.errors import InputError, check_range
-from hypermix_fast.common.machine import count_cores
+from hypermix_fast.common.machine import ahead, count_cores
 from hypermix_fast.data.images.failures import Failure, raise_failures
 from hypermix_fast.data.images.pixels import Pixels, is_array
 from hypermix_fast.data.images.png import read_plain_pngs
@@ -25,7 +25,6 @@ _THREADED_SIZE = 96
 _THREADED_FILE = 8192
 _PART = 64
 
-Result = TypeVar("Result")
 Reader = Callable[[Sequence[ImageSource], Resize], tuple[Pixels, list[Failure]]]
 
 
@@ -109,28 +108,10 @@ def stream_images(
         return
     remaining = _pairs(sources, resize)
     batches = iter(lambda: list(islice(remaining, batch_size)), [])
-    yield from one_ahead(
-        partial(_sift, read, batch, resize, n * batch_size) for n, batch in enumerate(batches)
-    )
+    yield from ahead(partial(_sift, read, batch, resize, n * batch_size) for n, batch in enumerate(batches))
 
 
-def one_ahead(jobs: Iterable[Callable[[], Result]]) -> Iterator[Result]:
-    """Yield each job's result, while another thread works on the next."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(1) as worker:
-        ahead = None
-        for job in jobs:
-            ready, ahead = ahead, worker.submit(job)
-            if ready:
-                yield ready.result()
-        if ahead:
-            yield ahead.result()
-
-
-def refuse(failures: Sequence[tuple[str, str]]) -> None:
-    """Raise one error for (name, reason) pairs, if there are any."""
-    raise_failures(Failure(0, name, reason) for name, reason in failures)
+one_ahead = ahead
 
 
 def _is_ready(sources: Any, resize: Resize) -> bool:

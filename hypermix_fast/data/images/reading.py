@@ -42,10 +42,6 @@ def read_image(source: ImageSource, size: int | Resize) -> Pixels:
         raise InputError(f"cannot read {describe(source, 'the image')}: {error}") from error
 
 
-def check_size(size: int) -> None:
-    Resize(size)
-
-
 def is_path(source: object) -> bool:
     return isinstance(source, str | os.PathLike)
 

@@ -59,7 +59,8 @@ def _from_stream(items: Any) -> ImageSet:
             "data must be a path, an ImageSet, an (images, labels) pair, a Dataset "
             f"or a mapping of splits, not {type(items).__name__}"
         )
-    images, labels = [], []
+    images: list[ImageSource] = []
+    labels: list[Any] = []
     for image, label, *_ in map(_pair, items):
         batch = is_array(image) and len(image.shape) == 4
         images += map(snapshot, image if batch else [image])

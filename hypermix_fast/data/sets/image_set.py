@@ -77,7 +77,7 @@ class ImageSet:
             return ImageSet.from_store(Items(sources.__getitem__), labels, classes)
         if array.ndim == 2:
             raise InputError(
-                f"an array of shape {array.shape} holds no images. If these are features, use evaluate_features"
+                f"an array of shape {array.shape} holds no images: pass features to evaluate_features"
             )
         return ImageSet.from_store(Array(array), labels, classes)
 

@@ -69,6 +69,11 @@ def find_layout(path: Path) -> Layout:
 
 def _without_splits(root: Path) -> ImageSet:
     images = class_folders(root)
+    if images.classes == ["images"]:  # That is no class, if a list beside it has the labels.
+        found = list(filter(lists.is_image_list, root.glob("*.[cCtT][sS][vV]")))
+        if len(found) > 1:
+            raise InputError(f"{root} holds the lists {found[0].name} and {found[1].name}: pass one of them")
+        return lists.open_image_list(found[0]) if found else images
     advice = (
         "Arrange the data as train/<class>, val/<class> and test/<class>, or pass one of the folders alone"
     )

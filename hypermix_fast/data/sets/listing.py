@@ -63,7 +63,8 @@ def check_link(path: Path) -> None:
 
 def list_folder(folder: Path) -> Listing:
     """Only a file whose name does not say what it is gets opened."""
-    folders, images, unreadable, others = [], [], [], []
+    folders, images, unreadable = [], [], []
+    others: list[str] = []
     try:
         with os.scandir(folder) as entries:
             for entry in entries:

@@ -36,7 +36,7 @@ def each_image(images: Any) -> Iterable[ImageSource]:
         return images.sources()
     if isinstance(images, Mapping):
         return chain.from_iterable(each_image(split()) for split in layout_of(images).splits.values())
-    if _is_labelled(images) and not is_one_image(images[0]) and not _is_labelled(images[0]):
+    if is_labelled(images) and not is_one_image(images[0]) and not is_labelled(images[0]):
         return each_image(images[0])
     # A Dataset need not raise IndexError at its end, so its length says where to stop.
     items = (images[row] for row in range(len(images))) if is_dataset(images) else images
@@ -48,27 +48,28 @@ def each_image(images: Any) -> Iterable[ImageSource]:
 
 
 def _at_path(path: Path) -> Iterable[ImageSource]:
-    if not (is_data_file(path) and path.exists()):
-        return find_images(path)
-    if path.name.lower().endswith(lists.SUFFIXES):
+    if path.is_file() and path.name.lower().endswith(lists.SUFFIXES):
         return lists.listed_files(path)
-    if is_archive(path) and has_images(folder := unpacked(path)):
-        return find_images(folder)
-    return [source for split in find_layout(path).splits.values() for source in split().sources()]
+    if path.is_file() and is_archive(path):
+        path = unpacked(path)
+    # Images that are not files of their own are in a pickle, or in a folder of pickles.
+    if is_data_file(path) or (path.is_dir() and not has_images(path)):
+        return [source for split in find_layout(path).splits.values() for source in split().sources()]
+    return find_images(path)
 
 
 def _in_item(item: Any) -> Iterable[ImageSource]:
     """The images that one item of an iterable stands for. A bad item is kept, to be named when it is read."""
-    if _is_labelled(item := as_pair(item)) or (isinstance(item, tuple | list) and len(item) == 1):
+    if is_labelled(item := as_pair(item)) or (isinstance(item, tuple | list) and len(item) == 1):
         item = item[0]
     if is_path(item) and Path(item).is_dir():
         return find_images(item)
     if is_array(item):
         check_not_features(item)
-    return item if is_array(item) and len(item.shape) == 4 else [item]  # type: ignore[no-any-return]
+    return item if is_array(item) and len(item.shape) == 4 else [item]
 
 
-def _is_labelled(item: Any) -> bool:
+def is_labelled(item: Any) -> bool:
     """Whether this starts as (image, label) or (images, labels) does, and is not several images."""
     if not isinstance(item, tuple | list) or len(item) < 2:
         return False

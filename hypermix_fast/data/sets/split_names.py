@@ -59,7 +59,7 @@ def check_no_split_names(root: Path, classes: Sequence[str], advice: str) -> Non
             nested = children["/".join(parts[:depth])]
             nested[part] = nested.get(part, False) or depth + 1 < len(parts)
     for parent, nested in children.items():
-        hints = {name: hint for name in nested if (hint := _hint(name))}
+        hints = {name: hint for name in nested if (parent or nested[name]) and (hint := _hint(name))}
         # Among folders of images, "train" and "test tube" are ordinary classes.
         if not (parent and len(hints) == len(nested)):
             hints = {name: hint for name, hint in hints.items() if nested[name]}
