@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import hypermix_fast as hm
 from hypermix_fast.engines.engine import open_engine
 from hypermix_fast.training import objective as objective_module
-from hypermix_fast.training.meta import BaseData, MetaObjective
+from hypermix_fast.training.base_data import BaseData
+from hypermix_fast.training.meta import MetaObjective
 from hypermix_fast.training.processes import World
 from hypermix_fast.training.rotation import PRESETS, RotationObjective
 from hypermix_fast.training.settings import TrainSettings

@@ -16,7 +16,8 @@ SaveEvery = Annotated[
 LearningRate = Annotated[float | None, Option(help="Default: the preset's.")]
 Precision = Annotated[str, Option(help="fp32, bf16, or auto: bf16 where the hardware has it.")]
 Mirror = Annotated[
-    bool | None, Option(help="Average in the mirror image's features: better, at twice the cost.")
+    bool | None,
+    Option(help="Average each image's features with its mirror image's: better, at twice the cost."),
 ]
 
 
@@ -25,7 +26,7 @@ def demo(device: Device = "auto") -> None:
     from hypermix_fast.cli.demo import run_demo
 
     report = run_demo(device)
-    print(f"Unseen synthetic classes (chance is 20 accuracy and 50 AUROC):\n{report}")
+    print(f"Unseen synthetic classes (random guesses give 20 accuracy and 50 AUROC):\n{report}")
 
 
 def pretrain(
@@ -33,7 +34,9 @@ def pretrain(
     out: Out,
     preset: Annotated[str, Option(help="quick, best or paper.")] = "quick",
     epochs: Annotated[float | None, Option(help="Default: the preset's.")] = None,
-    batch_size: Annotated[int | None, Option(help="Over all processes. Default: the preset's.")] = None,
+    batch_size: Annotated[
+        int | None, Option(help="The total over all processes. Default: the preset's.")
+    ] = None,
     learning_rate: LearningRate = None,
     image_size: ImageSize = None,
     mirror: Mirror = None,
@@ -55,16 +58,27 @@ def pretrain(
 
 def train(
     data: Data,
-    backbone: Annotated[
-        str, Option(help="resnet12, timm:NAME, pretrain's folder, or an RFS, SKD or FEAT file.")
-    ],
     out: Out,
+    backbone: Annotated[
+        str | None,
+        Option(
+            help="A model folder, timm:NAME, hf:NAME, resnet12, or an RFS, SKD or FEAT file (as cifar:FILE "
+            "or mini-imagenet:FILE if it does not record its data set). Default: pretrain a ResNet-12 first."
+        ),
+    ] = None,
+    pretrain_preset: Annotated[
+        str | None,
+        Option(help="Without --backbone: quick, best or paper. Default: quick, unless --preset is paper."),
+    ] = None,
+    pretrain_epochs: Annotated[
+        float | None, Option(help="Without --backbone. Default: that preset's.")
+    ] = None,
     preset: Annotated[str, Option(help="default or paper.")] = "default",
     method: Annotated[
         str, Option(help="plain, oe, oec, parammix, ooemix or hypermix; join with +.")
     ] = "hypermix",
     head: Annotated[
-        str | None, Option(help="residual, mlp (the paper's), protonet, finetune or cosine.")
+        str | None, Option(help="residual, mlp (the paper's), protonet, linear or cosine.")
     ] = None,
     image_size: ImageSize = None,
     steps: Annotated[int | None, Option(help="Default: the preset's.")] = None,
@@ -73,9 +87,10 @@ def train(
     finetune: Annotated[bool, Option("--finetune", help="Train the backbone too.")] = False,
     mix_space: Annotated[str | None, Option(help="feature (cached, fast) or input (the paper's).")] = None,
     images_per_class: Annotated[
-        int | None, Option(help="At most so many, or two episodes' worth. Default: 150 in feature space.")
+        int | None,
+        Option(help="At most this many, if two episodes fit. Default: 150 in feature space."),
     ] = None,
-    episodes_per_step: Annotated[int, Option(help="Over all processes.")] = 4,
+    episodes_per_step: Annotated[int, Option(help="The total over all processes.")] = 4,
     learning_rate: LearningRate = None,
     mirror: Mirror = None,
     precision: Precision = "auto",
@@ -85,9 +100,10 @@ def train(
     overwrite: Overwrite = False,
     device: Device = "auto",
 ) -> None:
-    """Meta-train a hypernetwork on a backbone."""
+    """Meta-train a head on a backbone. Without --backbone, pretrain one first."""
     settings = given(
         preset=preset,
+        pretraining=given(preset=pretrain_preset, epochs=pretrain_epochs),
         method=method,
         head=head,
         image_size=image_size,
@@ -112,7 +128,11 @@ def train(
 
 def _announce(model: "hm.HyperMix", out: Path) -> None:
     best = model.history["validation"]["best"]
-    if os.environ.get("RANK", "0") == "0":
+    if os.environ.get("RANK", "0") != "0":
+        return
+    if best is None:
+        print(f"Saved {out}, with no validation figures: the model has trained on nearly all of the classes")
+    else:
         print(
             f"Saved {out}: step {best['step']:,}, with accuracy {best['accuracy']:.2f} "
             f"and AUROC {best['auroc']:.2f} on the validation classes"

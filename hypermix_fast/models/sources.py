@@ -11,7 +11,7 @@ from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.files import StrPath
 from hypermix_fast.data.images.reading import is_path
 from hypermix_fast.models.backbone import USUAL_SIZE, Backbone, in_fast_layout, resnet12_backbone
-from hypermix_fast.models.config import is_source_name, read_config
+from hypermix_fast.models.config import is_source_name, learned_from, read_config
 from hypermix_fast.models.foreign import read_resnet12
 from hypermix_fast.models.heads import UNTRAINED_HEADS, Head, HeadSource, make_head
 from hypermix_fast.models.hypermix import HyperMix
@@ -82,6 +82,7 @@ def open_backbone(
     source: BackboneSource, image_size: int | None = None, data_size: int = _RESNET12_SIZE
 ) -> Backbone:
     """The backbone of anything that `open_model` takes, or a new "resnet12" with random weights."""
+    source = _inner_model(source)
     if isinstance(source, HyperMix):
         source = source.backbone  # Its head may not fit at another image size.
     elif isinstance(source, str) and source == "resnet12":
@@ -96,8 +97,24 @@ def trained_classes(source: BackboneSource | None) -> list[str]:
 
 def history_of(source: BackboneSource | None) -> dict[str, Any]:
     """How a backbone was trained, if this library trained it."""
-    if isinstance(source, HyperMix | Backbone):
-        return source.history
-    if source is None or isinstance(source, nn.Module) or source == "resnet12" or not Path(source).is_dir():
+    model = _inner_model(source)
+    if isinstance(model, HyperMix | Backbone):
+        return model.history
+    if not is_path(model) or model == "resnet12" or not Path(model).is_dir():
         return {}
-    return dict(read_config(source, "model").get("history", {}))
+    return dict(read_config(model, "model").get("history", {}))
+
+
+def _inner_model(source: Any) -> Any:
+    """The backbone inside a classifier or an engine, which live in the layers above. Else `source` itself."""
+    engine = getattr(source, "engine", source)
+    if isinstance(source, nn.Module) or not hasattr(engine, "embed"):
+        return source
+    if not isinstance(getattr(engine, "backbone", None), Backbone):
+        raise InputError(
+            f"this {type(source).__name__} runs an ONNX export or has no backbone, so it cannot be trained: "
+            "give the saved model that it came from"
+        )
+    backbone = engine.backbone.with_options()
+    backbone.history = learned_from(engine.history)
+    return backbone

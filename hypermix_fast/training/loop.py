@@ -23,19 +23,19 @@ _DEFAULT_SAVES = 10
 def fit(objective: Objective, run: Run, seed: int, *, validate_start: bool) -> dict[str, Any]:
     """Train, and leave the objective in its best validated state. Returns that state's step and figures.
 
-    The best has the highest accuracy plus AUROC. With `validate_start` the start competes too, and
-    nothing that is below it in either can win.
+    The best state has the highest accuracy plus AUROC. With `validate_start` the untrained state competes
+    too, and a state that is worse than it in either figure cannot win. With no validation, the last stays.
     """
     with seeded(seed, run.world.device), run.logging(), torch.inference_mode(False), torch.enable_grad():
         loop = _Loop(objective, run, seed)
         if run.checkpoint:
             loop.restore(*run.checkpoint)
-        elif validate_start:
+        elif validate_start and objective.validations:
             loop.start = loop.validate()
         if loop.step < objective.steps:
             objective.load()
             loop.train()
-    objective.load_state_dict(loop.best_weights)
+    objective.load_state_dict(loop.best_weights if loop.best else loop.finite_weights())
     return {"start": loop.start, "best": loop.best}
 
 
@@ -64,9 +64,8 @@ class _Loop:
                 saves = self.step % save_every == 0 and self.step < steps
                 alone_and_stopping = signals and self.world.size == 1
                 # Only these steps wait for the device, and only here can processes agree to stop.
-                if not (
-                    self.step % _LOG_EVERY == 0 or saves or self.step in validations or alone_and_stopping
-                ):
+                logs = self.step % _LOG_EVERY == 0 or self.step == steps
+                if not (logs or saves or self.step in validations or alone_and_stopping):
                     continue
                 self.log_loss()
                 if self.step in validations:
@@ -86,11 +85,11 @@ class _Loop:
         self.losses.clear()
         if not losses.isfinite().all():
             first = int(losses.isfinite().logical_not().nonzero()[0])
-            raise self._diverged(f"the loss turned {losses[first]}", self.step - len(losses) + first + 1)
+            raise self._diverged(f"the loss became {losses[first]}", self.step - len(losses) + first + 1)
         self._log({"loss": float(losses.mean())})
 
     def validate(self) -> dict[str, float]:
-        weights = self._finite_weights()
+        weights = self.finite_weights()
         figures = self.objective.validate()
         self._log(figures)
         text = (
@@ -106,7 +105,7 @@ class _Loop:
     def save(self) -> None:
         assert self.stepper
         parts = {
-            "now": self._finite_weights(),
+            "now": self.finite_weights(),
             "best": self.best_weights,
             "optimizer": self.stepper.state_dict(),
         }
@@ -130,11 +129,11 @@ class _Loop:
         self.began -= state["seconds"]
         note(f"Resuming from step {self.step:,}", self.run.progress)
 
-    def _finite_weights(self) -> dict[str, Tensor]:
+    def finite_weights(self) -> dict[str, Tensor]:
         self.world.follow_leader(self.objective.buffers())
         weights = self.objective.state_dict()
         if not all(value.isfinite().all() for value in weights.values()):
-            raise self._diverged("the weights turned NaN or infinite", self.step)
+            raise self._diverged("the weights became NaN or infinite", self.step)
         return weights
 
     def _diverged(self, what: str, step: int) -> HyperMixError:

@@ -1,4 +1,4 @@
-"""The episodic objective: Eq. 6, with ParamMix, OOE-Mix, OE and OEC as its options."""
+"""The loss of meta-training: cross-entropy on episodes (Eq. 6), with optional mixes and outlier losses."""
 
 from functools import cached_property
 from typing import Any
@@ -8,69 +8,43 @@ import torch
 from torch import Generator, Tensor
 from torch.optim import SGD, AdamW, Optimizer
 
-from hypermix_fast.common.arrays import Floats
 from hypermix_fast.data import ImageSet
 from hypermix_fast.data.episodes import EpisodeSampler
-from hypermix_fast.engines.engine import embed_images
-from hypermix_fast.engines.torch_engine import TorchEngine
-from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.devices import use_bf16
-from hypermix_fast.models.heads import CosineHead
 from hypermix_fast.models.hypermix import HyperMix
-from hypermix_fast.ops import class_logits, episode_mixup, softmax_max
-from hypermix_fast.ops.augment_images import draw_augmentation
+from hypermix_fast.ops import class_logits, episode_loss, episode_mixup, softmax_max
 from hypermix_fast.ops.mixing import MixPlan, plan_identity, plan_ooe_mix, plan_param_mix, with_outliers
-from hypermix_fast.training.objective import Batch, ImageFeed, Objective, crop_padding
+from hypermix_fast.training.base_data import BaseData as BaseData
+from hypermix_fast.training.objective import Batch, ImageFeed, Objective, crop_padding, draw_params
 from hypermix_fast.training.settings import TrainSettings
 from hypermix_fast.training.validation import Validation
 
 _JITTER = 0.4
-# AdamW moves every weight by about its rate, which a pretrained backbone and a lone scalar take differently.
+# AdamW moves every weight by about the learning rate. That is too far for a pretrained backbone, and too
+# little for the head's scale and offset.
 _BACKBONE_RATE, _SCALAR_RATE = 0.05, 15.0
 
 
-class BaseData:
-    """The training and validation images of a backbone. Runs that leave it frozen can share them.
-
-    `precision` is for the training features. Validation's are float32, as a user's will be.
-    """
-
-    def __init__(
-        self,
-        backbone: Backbone,
-        train: ImageSet,
-        val: ImageSet,
-        progress: bool = False,
-        precision: str = "auto",
-    ) -> None:
-        self.backbone, self.train, self.val, self.progress = backbone, train, val, progress
-        self.precision = "bf16" if use_bf16(precision, backbone.mean.device) else "fp32"
-
-    @cached_property
-    def pixels(self) -> np.ndarray:
-        return self.train.load_all(self.backbone.resize, self.progress)
-
-    @cached_property
-    def train_features(self) -> Floats:
-        return self.embed(self.train, self.precision)
-
-    @cached_property
-    def val_features(self) -> Floats:
-        return self.embed(self.val, "fp32")
-
-    def embed(self, images: ImageSet, precision: str) -> Floats:
-        head, device = CosineHead(self.backbone.widths), self.backbone.mean.device
-        engine = TorchEngine(head, self.backbone, device, precision=precision)
-        return embed_images(engine, images, progress=self.progress)
+def episode_sampler(images: ImageSet, settings: TrainSettings) -> EpisodeSampler:
+    """Episodes have as many outliers as queries, if the method uses images from outside the episode."""
+    uses_outliers = settings.exposes_outliers or "ooemix" in settings.parts
+    return EpisodeSampler(
+        images.labels,
+        n_way=settings.n_way,
+        n_shot=settings.n_shot,
+        n_query=settings.n_query,
+        n_unknown=settings.n_way * settings.n_query * uses_outliers,
+        class_names=images.classes,
+    )
 
 
 class MetaObjective(Objective):
     """An episode's pool is its support set, its queries, then images from outside the episode.
 
-    One `episode_mixup` turns the pool into all that the step needs, in that same order.
+    One `episode_mixup` call adds the mixes: the result is the support set and its mixes, the queries and
+    their mixes, and then the outliers.
     """
 
-    validations = 8
     labels: Tensor
 
     def __init__(self, model: HyperMix, data: BaseData, settings: TrainSettings) -> None:
@@ -79,27 +53,21 @@ class MetaObjective(Objective):
         self.device = device = model.backbone.mean.device
         # BatchNorm stays in eval mode, or a query's answer would depend on the others in its batch.
         model.eval().backbone.requires_grad_(settings.finetune)
+        self.head.train()
         self.backbone = model.backbone if settings.finetune else None
         self._model = (model,)  # Not a submodule: a frozen backbone stays out of checkpoints.
         self.data, self.batch_size = data, settings.episodes_per_step
-        self.steps = settings.steps if any(True for _ in self.parameters()) else 0
+        self.steps = settings.steps if any(p.requires_grad for p in self.parameters()) else 0
         self.capturable = self.head.capturable and (
             settings.mix_space == "feature" or model.backbone.adapter.capturable
         )
 
         ways, unknown = settings.n_way, self.head.has_unknown_logit
         self.n_support, self.n_queries = ways * settings.n_shot, ways * settings.n_query
-        self.exposes = unknown or bool(self.parts & {"oe", "oec"})
-        self.n_outliers = self.n_queries if self.exposes or "ooemix" in self.parts else 0
-        self.sampler = EpisodeSampler(
-            data.train.labels,
-            n_way=ways,
-            n_shot=settings.n_shot,
-            n_query=settings.n_query,
-            n_unknown=self.n_outliers,
-            class_names=data.train.classes,
-        )
-        self.validation = Validation(data.val, ways, settings.n_shot)
+        self.sampler, self.exposes = episode_sampler(data.train, settings), settings.exposes_outliers
+        self.n_outliers = self.sampler.n_unknown
+        self.validation = data.val and Validation(data.val, ways, settings.n_shot)
+        self.validations = 8 if data.val else 0
         labels = torch.cat(
             [torch.eye(ways).repeat_interleave(k, 0) for k in (settings.n_shot, settings.n_query)]
         )
@@ -127,8 +95,8 @@ class MetaObjective(Objective):
         batch = {"rows": pool}
         if settings.mix_space == "input":
             padding = crop_padding(self.data.backbone.image_size)
-            params = draw_augmentation(pool.numel(), padding, _JITTER, generator).view(*pool.shape, -1)
-            batch = {"rows": self.feed.rows(pool), "params": params}
+            params = draw_params(pool.numel(), padding, _JITTER, settings.flips, generator)
+            batch = {"rows": self.feed.rows(pool), "params": params.view(*pool.shape, -1)}
         if self.parts & {"parammix", "ooemix"}:
             batch |= self._plan(generator)._asdict()
         return batch
@@ -168,27 +136,29 @@ class MetaObjective(Objective):
             x = self.feed.features(x.flatten(0, 1).permute(0, 3, 1, 2)).unflatten(0, (count, -1))
 
         support = self.n_support * (2 if "parammix" in self.parts else 1)
-        weights = self.head.weights(
-            self.head.codes(x[:, :support]), y[:, :support, : self.settings.n_way], backend
-        )
-        return self.loss(class_logits(self.head.queries(x[:, support:]), weights), y[:, support:])
+        codes, labels = self.head.codes(x[:, :support]), y[:, :support, : self.settings.n_way]
+        vectors, targets = self.head.queries(x[:, support:]), y[:, support:]
+        if self.head.averages_codes and "oec" not in self.parts:
+            unit = self.head.unit_weights
+            return self._mean(episode_loss(codes, labels, vectors, targets, normalize=unit, backend=backend))
+        logits = class_logits(vectors, self.head.weights(codes, labels, backend))
+        scored = torch.nn.functional.pad(logits, (0, 1)) if self.head.has_unknown_logit else logits
+        loss = self._mean(-(targets * scored.log_softmax(-1)).sum(-1))
+        return loss + self._outlier_classification(logits) if "oec" in self.parts else loss
 
-    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """logits [E, Q, N] and soft targets, for the queries, then their mixes, then the exposed outliers."""
-        unknown = self.head.has_unknown_logit
-        scored = torch.nn.functional.pad(logits, (0, 1)) if unknown else logits
-        losses = -(targets * scored.log_softmax(-1)).sum(-1)
-        inside = logits.shape[1] - (self.n_outliers if self.exposes else 0)
+    def _mean(self, losses: Tensor) -> Tensor:
+        """`losses` [E, Q] are those of the queries, then of their mixes, then of the exposed outliers."""
+        inside = losses.shape[1] - (self.n_outliers if self.exposes else 0)
         loss = losses[:, :inside].mean()
-        if unknown or "oe" in self.parts:
+        if self.head.has_unknown_logit or "oe" in self.parts:
             loss = loss + self.settings.outlier_weight * losses[:, inside:].mean()
-        if "oec" in self.parts:
-            # Eq. 18, where sigmoid(log p) = p / (1 + p).
-            top = softmax_max(logits, backend=self.settings.backend)[0]
-            loss = (
-                loss + top[:, : self.n_queries].reciprocal().log1p().mean() + top[:, inside:].log1p().mean()
-            )
         return loss
+
+    def _outlier_classification(self, logits: Tensor) -> Tensor:
+        """Eq. 18, written with sigmoid(log p) = p / (1 + p) for the top probability p."""
+        top = softmax_max(logits, backend=self.settings.backend)[0]
+        known, outliers = top[:, : self.n_queries], top[:, -self.n_outliers :]
+        return known.reciprocal().log1p().mean() + outliers.log1p().mean()
 
     def optimizers(self) -> list[Optimizer]:
         rate = self.settings.learning_rate
@@ -208,4 +178,5 @@ class MetaObjective(Objective):
         return 1.0 if self.settings.optimizer == "sgd" else 1 - step / self.steps
 
     def validate(self) -> dict[str, float]:
+        assert self.validation
         return self.validation(self._model[0], None if self.settings.finetune else self.data.val_features)

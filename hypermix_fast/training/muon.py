@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024) for convolutions: momentum steps made nearly orthogonal."""
+"""Muon (Jordan et al., 2024) for convolutions: momentum updates that are made nearly orthogonal."""
 
 from collections.abc import Iterable
 from typing import Any

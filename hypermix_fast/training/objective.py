@@ -8,25 +8,25 @@ from torch import Generator, Tensor, nn
 from torch.optim import Optimizer
 
 from hypermix_fast.models.backbone import Backbone
-from hypermix_fast.ops.augment_images import augment_images
+from hypermix_fast.ops.augment_images import augment_images, draw_augmentation
 
 Batch = dict[str, Tensor]
 
-# torch.compile takes about a minute, which only long runs win back.
+# torch.compile takes about a minute, which pays off only in long runs.
 _COMPILE_FROM_IMAGES = 5_000_000
 
 
 class Objective(nn.Module):
     """A loss over random batches. Its `state_dict` is what a checkpoint holds.
 
-    All chance is in `draw`, on the host. So a step depends on the seed and its number alone, processes can
-    split one batch, and `forward` can be replayed as a CUDA graph.
+    `draw` makes every random choice, on the host. So a step depends only on the seed and the step's number,
+    processes can split one batch, and `forward` can be replayed as a CUDA graph.
     """
 
     steps: int
     batch_size: int  # the length of every tensor in a batch
-    validations: int
-    capturable = True  # False if `forward` runs a caller's module, which may wait for the host
+    validations: int  # 0 if there is nothing to validate on
+    capturable = True  # False if `forward` runs other people's code, which may wait for the GPU
 
     def load(self) -> object:
         """Fetch the training data now, so that the wait is not part of the first step."""
@@ -90,6 +90,14 @@ class ImageFeed:
             return self._features(x).float()
 
 
+def draw_params(count: int, padding: int, jitter: float, flips: bool | None, generator: Generator) -> Tensor:
+    """`draw_augmentation`, with no image flipped if `flips` is False."""
+    params = draw_augmentation(count, padding, jitter, generator)
+    if flips is False:
+        params[:, 2] = 0
+    return params
+
+
 def crop_padding(image_size: int) -> int:
-    """The field's padding: 4 at 32 px and 8 at 84 px, and in line with those elsewhere."""
+    """The usual padding for random crops: 4 at 32 px and 8 at 84 px, and linear in the size."""
     return round(4 + (image_size - 32) / 13)

@@ -1,23 +1,40 @@
 """Pretraining, from data to a backbone."""
 
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
+
+import torch
 
 from hypermix_fast.common.errors import check_choice
 from hypermix_fast.common.files import StrPath
-from hypermix_fast.data import DataSource, open_training
+from hypermix_fast.data import DataSource
+from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.devices import DeviceName
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.resnet12 import ResNet12
-from hypermix_fast.models.sources import BackboneSource, open_backbone, trained_classes
+from hypermix_fast.models.sources import BackboneSource
+from hypermix_fast.training.base_data import BaseData, first_honest
+from hypermix_fast.training.fields import as_record, refuse_unused, with_changes
+from hypermix_fast.training.holdout import at_most
 from hypermix_fast.training.loop import fit
+from hypermix_fast.training.plan import Inputs, begin
 from hypermix_fast.training.processes import join_world, seeded
-from hypermix_fast.training.rotation import PRESETS, RotationObjective
-from hypermix_fast.training.run import Callback, Run, describe_inputs
-from hypermix_fast.training.settings import with_changes
-from hypermix_fast.training.validation import at_most
+from hypermix_fast.training.rotation import (
+    PRESETS,
+    SHOTS,
+    WAYS,
+    PretrainSettings,
+    RotationObjective,
+    can_halve,
+    shift_in_pixels,
+)
+from hypermix_fast.training.run import Callback, Record, Run
+from hypermix_fast.training.symmetry import MIRROR, ROTATION
+from hypermix_fast.training.validation import QUERIES, Validation, store_thresholds
 
 _VALIDATION_PER_CLASS = 50
+_ALL_ADAMW_RATE = 0.002  # for a network in which Muon has nothing to train
 
 
 def pretrain(
@@ -35,30 +52,100 @@ def pretrain(
     progress: bool = False,
     **settings: Any,
 ) -> HyperMix:
-    """Train the preset's ResNet-12 from random weights, or a copy of `backbone`, on the training classes.
+    """Train a backbone to classify the training classes. Returns it with cosine prototypes as its head.
 
-    `settings` are fields of `PretrainSettings`, such as `epochs` or `seed`. Returns the backbone with cosine
-    prototypes, ready for `train`, and saves it in `out`. `callback` gets each metrics record.
+    Args:
+        data: Labelled images, in any form that `open_split` takes.
+        out: The folder for checkpoints, metrics and the model. With None, nothing is written.
+        preset: "quick", "best" or "paper". It gives the defaults of `settings`.
+        backbone: Any model or module to start from, which is copied. The default is a new ResNet-12.
+        image_size: The side of the images. The default is the backbone's own, or else the data's.
+        device: "auto", "cpu", "cuda", "cuda:N" or another torch device.
+        resume: Continue the run in `out`, or start it if there is none.
+        overwrite: Allow a folder that is not empty. Our old files there are replaced, and others stay.
+        save_every: The steps between checkpoints. The default is a tenth of the run.
+        callback: A function that gets each metrics record as a dict.
+        progress: Show progress on stderr.
+        **settings: Fields of `PretrainSettings`, such as `epochs` or `seed`. docs/training.md lists them.
     """
-    check_choice("the preset", preset, PRESETS)
-    chosen = with_changes(PRESETS[preset], settings)
-    with join_world(device) as world, seeded(chosen.seed, world.device):
-        seen = trained_classes(backbone)
-        base, val = open_training(data, chosen.seed, seen=seen)
-        assert val is not None
-        source = ResNet12(chosen.widths, chosen.pooling) if backbone is None else backbone
-        opened = open_backbone(source, image_size, base.native_size).with_options(
-            stages=1, mirror=chosen.mirror
+    asked = pretrain_settings(preset, settings)
+    options: dict[str, Any] = {"save_every": save_every, "callback": callback, "progress": progress}
+    with (
+        join_world(device) as world,
+        Run(world, None, out, resume=resume, overwrite=overwrite, **options) as run,
+    ):
+
+        def plan(earlier: Record | None) -> tuple[Record, tuple[Inputs, PretrainSettings]]:
+            with seeded(asked.seed, world.device):
+                source = ResNet12(asked.widths, asked.pooling) if backbone is None else backbone
+                inputs = Inputs(data, source, image_size, asked.seed, WAYS + 1, earlier)
+            inputs.keep_pixels(_VALIDATION_PER_CLASS, run.progress)
+            chosen = settle(inputs, preset, settings, backbone is not None, run.progress)
+            return inputs.identity("pretrain", as_record(chosen)), (inputs, chosen)
+
+        return pretrain_on(*begin(run, plan), run)
+
+
+def pretrain_settings(preset: str, changes: Mapping[str, Any]) -> PretrainSettings:
+    check_choice("the preset", preset, list(PRESETS))
+    return with_changes(PRESETS[preset], changes)
+
+
+def settle(
+    inputs: Inputs, preset: str, changes: Mapping[str, Any], has_backbone: bool, progress: bool
+) -> PretrainSettings:
+    """The settings to run with. What the user did not set is fitted to the backbone and the data."""
+    chosen, backbone = pretrain_settings(preset, changes), inputs.backbone
+    if val := inputs.choices[0].val:
+        Validation(val, WAYS, SHOTS)  # Refuses classes that are too small, before any image is decoded.
+    if inputs.is_current:
+        refuse_unused(changes, PRESETS[preset], _unused(chosen, backbone, has_backbone))
+        if _all_adamw(chosen, backbone) and "learning_rate" not in changes:
+            chosen = replace(chosen, learning_rate=_ALL_ADAMW_RATE)
+    if inputs.merges_classes(MIRROR, progress):
+        chosen = replace(chosen, mirror=chosen.mirror and "mirror" in changes, flips=bool(chosen.flips))
+    if chosen.all_turns and "all_turns" not in changes and inputs.merges_classes(ROTATION, progress):
+        chosen = replace(chosen, all_turns=False)
+    inputs.backbone = backbone.with_options(stages=1, mirror=chosen.mirror)
+    return chosen
+
+
+def _unused(settings: PretrainSettings, backbone: Backbone, has_backbone: bool) -> dict[str, str]:
+    reasons = {}
+    if has_backbone:
+        reasons |= dict.fromkeys(("widths", "pooling"), "the backbone that you gave is used as it is")
+    if settings.all_turns and settings.turned_share:
+        reasons["turned_share"] = "all_turns shows every image in all four rotations"
+    if settings.small_share and not can_halve(backbone):
+        reasons["small_share"] = "only a ResNet-12 at 32 px or more can start on images of half the size"
+    if not shift_in_pixels(settings, backbone):
+        reasons["reflect"] = "images are not padded when shift is 0"
+    return reasons
+
+
+def _all_adamw(settings: PretrainSettings, backbone: Backbone) -> bool:
+    return settings.optimizer == "muon" and not backbone.adapter.scale_free
+
+
+def pretrain_on(inputs: Inputs, settings: PretrainSettings, run: Run) -> HyperMix:
+    """Run the pretraining that `run` has begun."""
+    backbone = inputs.backbone.to(run.world.device)
+    if run.finished:
+        return run.result(HyperMix(backbone, "cosine"))
+    if not inputs.is_current and _all_adamw(settings, backbone):
+        settings = replace(settings, learning_rate=_ALL_ADAMW_RATE)  # That version ignored the setting.
+    choices = (
+        BaseData(
+            backbone, s.train, s.val and at_most(s.val, _VALIDATION_PER_CLASS), run.progress, spare=s.spare
         )
-        identity = {"command": "pretrain", **asdict(chosen), **describe_inputs(opened, base, val)}
-        options: dict[str, Any] = {"save_every": save_every, "callback": callback, "progress": progress}
-        with Run(
-            world, identity, out, resume=resume, overwrite=overwrite, earlier_classes=seen, **options
-        ) as run:
-            model = HyperMix(opened, "cosine").to(world.device)
-            if run.finished:
-                return run.result(model)
-            objective = RotationObjective(
-                model, base, at_most(val, _VALIDATION_PER_CLASS), chosen, run.progress
-            )
-            return run.finish(model, fit(objective, run, chosen.seed, validate_start=False), base, val)
+        for s in inputs.choices
+    )
+    data = first_honest(choices, SHOTS + QUERIES, learns=True, screen=inputs.is_current)
+    inputs.note_held_out(data.train, run.progress)
+    model = HyperMix(backbone, "cosine")
+    with seeded(settings.seed, run.world.device):
+        torch.set_rng_state(inputs.random_state)
+        objective = RotationObjective(model, data.train, data.val, settings, run.progress)
+    validation = fit(objective, run, settings.seed, validate_start=False)
+    store_thresholds(model, data, frozen=False)
+    return run.finish(model, validation, data.train, data.val)

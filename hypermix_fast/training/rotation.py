@@ -1,5 +1,6 @@
-"""The pretraining objective: classify the base classes, and tell how each image was turned."""
+"""The pretraining objective: classify the base classes, and tell how each image was rotated."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,23 +12,26 @@ from torch.optim import SGD, AdamW, Optimizer
 
 from hypermix_fast.common.errors import check_choice, check_range
 from hypermix_fast.data import ImageSet
+from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.devices import use_bf16
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.resnet12 import Pooling
-from hypermix_fast.ops.augment_images import draw_augmentation
+from hypermix_fast.training.decoded import all_pixels
+from hypermix_fast.training.fields import PRECISIONS, convert_fields
 from hypermix_fast.training.muon import Muon
-from hypermix_fast.training.objective import Batch, ImageFeed, Objective, crop_padding
-from hypermix_fast.training.settings import PRECISIONS
+from hypermix_fast.training.objective import Batch, ImageFeed, Objective, crop_padding, draw_params
+from hypermix_fast.training.small_maps import DenseSmallMaps
 from hypermix_fast.training.validation import Validation
 
+WAYS, SHOTS = 5, 5  # of the validation episodes
 _WARM_UP_STEPS = 20
-_ADAMW_RATE = 0.01
+_ADAMW_RATE = 0.01  # beside Muon, for the weights that it does not train
 _SMALLEST_HALVED = 32
 
 
 @dataclass(frozen=True)
 class PretrainSettings:
-    """The defaults are the paper's. docs/training.md describes each."""
+    """The defaults are the paper's. docs/training.md describes each field."""
 
     widths: tuple[int, ...] = (64, 160, 320, 640)
     pooling: Pooling = "average"
@@ -43,11 +47,13 @@ class PretrainSettings:
     reflect: bool = False
     jitter: float = 0.4
     mirror: bool = False
+    flips: bool | None = None
     validations: int = 20
     precision: str = "auto"
     seed: int = 0
 
     def __post_init__(self) -> None:
+        convert_fields(self)
         check_choice("optimizer", self.optimizer, ("sgd", "muon"))
         check_choice("precision", self.precision, PRECISIONS)
         check_range("seed", self.seed, 0, 2**62)
@@ -96,17 +102,25 @@ PRESETS = {
 }
 
 
-class RotationObjective(Objective):
-    """With `all_turns`, the paper's loss: each image four ways, and a rotation head on the class logits.
+def can_halve(backbone: Backbone) -> bool:
+    return backbone.adapter.any_size and backbone.image_size >= _SMALLEST_HALVED
 
-    Otherwise `turned_share` of a batch is turned, and each turn of a class is a class of its own.
+
+def shift_in_pixels(settings: PretrainSettings, backbone: Backbone) -> int:
+    return round(settings.shift * crop_padding(backbone.image_size))
+
+
+class RotationObjective(Objective):
+    """With `all_turns`, the paper's loss: every image in four rotations, which a second classifier must tell.
+
+    Otherwise `turned_share` of each batch is rotated, and each rotation of a class is a class of its own.
     """
 
     def __init__(
         self,
         model: HyperMix,
         train: ImageSet,
-        val: ImageSet,
+        val: ImageSet | None,
         settings: PretrainSettings,
         progress: bool = False,
     ) -> None:
@@ -114,13 +128,14 @@ class RotationObjective(Objective):
         backbone, device = model.backbone, model.backbone.mean.device
         self.network, self.settings, self.images, self.progress = backbone.network, settings, train, progress
         self._model = (model,)  # Not a submodule: a checkpoint needs the network only once.
-        self.batch_size, self.validations = min(settings.batch_size, len(train)), settings.validations
+        self.batch_size = min(settings.batch_size, len(train))
+        self.validations = settings.validations if val else 0
         self.steps_per_epoch = len(train) // self.batch_size
         self.steps = max(1, round(settings.epochs * self.steps_per_epoch))
         self.capturable, self.bf16 = backbone.adapter.capturable, use_bf16(settings.precision, device)
-        self.halves = backbone.adapter.any_size and backbone.image_size >= _SMALLEST_HALVED
-        self.padding = round(settings.shift * crop_padding(backbone.image_size))
-        self.validation = Validation(val, 5, 5)
+        self.halves = can_halve(backbone)
+        self.padding = shift_in_pixels(settings, backbone)
+        self.validation = val and Validation(val, WAYS, SHOTS)
 
         self.joint = bool(settings.turned_share) and not settings.all_turns
         self.classifier = nn.Linear(backbone.widths[-1], len(train.classes) * (4 if self.joint else 1))
@@ -131,7 +146,7 @@ class RotationObjective(Objective):
     @cached_property
     def feed(self) -> ImageFeed:
         backbone, settings = self._model[0].backbone.with_options(mirror=False), self.settings
-        pixels = self.images.load_all(backbone.resize, self.progress)
+        pixels = all_pixels(self.images, backbone.resize, self.progress)
         total = self.steps * self.batch_size * (4 if settings.all_turns else 1)
         return ImageFeed(pixels, backbone, bf16=self.bf16, reflect=settings.reflect, total_images=total)
 
@@ -150,7 +165,10 @@ class RotationObjective(Objective):
                 np.random.default_rng([self.settings.seed, epoch, 1]).permutation(len(self.images)),
             )
         index = self._order[1][place * self.batch_size :][: self.batch_size, None]
-        params = draw_augmentation(self.batch_size, self.padding, self.settings.jitter, generator)[:, None]
+        params = draw_params(
+            self.batch_size, self.padding, self.settings.jitter, self.settings.flips, generator
+        )
+        params = params[:, None]
         if self.settings.all_turns:
             index, params = index.repeat(4, 1), params.repeat(1, 4, 1)
             params[..., 3] = torch.arange(4)
@@ -162,7 +180,9 @@ class RotationObjective(Objective):
 
     def forward(self, batch: Batch, phase: int) -> Tensor:
         x = self.feed.augment(batch["rows"], batch["params"])
-        logits = self.classifier(self.feed.features(avg_pool2d(x, 2) if phase else x))
+        with DenseSmallMaps() if phase and x.is_cpu else nullcontext():
+            features = self.feed.features(avg_pool2d(x, 2) if phase else x)
+        logits = self.classifier(features)
         labels, turns = batch["labels"].flatten(), batch["params"][..., 3].flatten().long()
         targets = 4 * labels + turns if self.joint else labels
         loss = cross_entropy(logits, targets, label_smoothing=self.settings.label_smoothing)
@@ -175,11 +195,11 @@ class RotationObjective(Objective):
         rate = self.settings.learning_rate
         if self.settings.optimizer == "sgd":
             return [SGD(self.parameters(), rate, momentum=0.9, weight_decay=5e-4, nesterov=True, fused=True)]
-        # Muon fixes the scale of its weights, which is safe only in a network that we know.
+        # Muon rescales its weights, which is safe only where a normalisation follows each convolution.
         ours = self._model[0].backbone.adapter.scale_free
         filters = [p for p in self.parameters() if ours and p.ndim == 4]
         rest = [p for p in self.parameters() if not (ours and p.ndim == 4)]
-        adamw = AdamW(rest, _ADAMW_RATE if ours else _ADAMW_RATE / 5, fused=True, capturable=rest[0].is_cuda)
+        adamw = AdamW(rest, _ADAMW_RATE if ours else rate, fused=True, capturable=rest[0].is_cuda)
         dtype = torch.bfloat16 if self.bf16 else torch.float32
         return [adamw, Muon(filters, rate, dtype=dtype)] if filters else [adamw]
 
@@ -190,4 +210,5 @@ class RotationObjective(Objective):
         return min((step + 1) / _WARM_UP_STEPS, 1 - done)
 
     def validate(self) -> dict[str, float]:
+        assert self.validation
         return self.validation(self._model[0])

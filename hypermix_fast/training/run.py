@@ -2,24 +2,31 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from hypermix_fast.common.errors import InputError, check_range
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.files import StrPath, atomic
 from hypermix_fast.common.outputs import CHECKPOINT, CONFIG, METRICS, WEIGHTS, Output, claim, own_files
 from hypermix_fast.data import ImageSet
+from hypermix_fast.data.images.reading import is_path
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.config import header, read_config
 from hypermix_fast.models.hypermix import HyperMix, write_model
 from hypermix_fast.models.tensors import load_state, raw_bytes, read_tensors, write_tensors
 from hypermix_fast.training.processes import World
 
+# Version 2 screens the validation images and checks for mirrored classes. Older runs resume without either.
+VERSION = 2
+_OLDER_IDENTITY: dict[str, Any] = {"version": 1, "merged_by": [], "flips": None}
+_FIRST_STAGE = ".hypermix-pretraining"  # a folder in `out`, while a run that pretrains first is unfinished
 _AFRESH = "To start afresh, pass --overwrite"
+
 Record = dict[str, Any]
 Callback = Callable[[Record], object]
 
@@ -27,14 +34,14 @@ Callback = Callable[[Record], object]
 class Run:
     """A context that claims and checks `out` before any work. With `out=None` nothing is written.
 
-    `identity` is everything that decides the result; a run resumes only if all of it is the same.
-    `earlier_classes` are those that the backbone has trained on already.
+    `identity` is everything that decides the result, and a run resumes only if all of it is the same. It may
+    be None, and given to `begin` later, so that the folder is locked before any data is opened.
     """
 
     def __init__(
         self,
         world: World,
-        identity: dict[str, Any],
+        identity: Record | None,
         out: StrPath | None = None,
         *,
         resume: bool = False,
@@ -42,20 +49,23 @@ class Run:
         save_every: int | None = None,
         callback: Callback | None = None,
         progress: bool = False,
-        earlier_classes: Sequence[str] = (),
     ) -> None:
-        if save_every is not None:
-            check_range("save_every", save_every, 1)
+        if save_every is not None and not (isinstance(save_every, Integral) and save_every >= 1):
+            raise InputError(f"save_every must be a whole number of at least 1, not {save_every!r}")
+        if callback is not None and not callable(callback):
+            raise InputError(f"callback must be a function, not {callback!r}")
+        if out is not None and not is_path(out):
+            raise InputError(f"out must be the path of a folder, not a {type(out).__name__}")
         if resume and out is None:
-            raise InputError("resume needs the folder of the run, as out")
+            raise InputError("resume needs out, the folder of the run to continue")
         self.world, self.save_every, self.callback = world, save_every, callback
-        self.identity = json.loads(json.dumps(identity, default=lambda number: number.item()))
-        self.progress, self.earlier_classes = progress and world.leads, earlier_classes
+        self.identity, self.progress = identity, progress and world.leads
         self.folder = None if out is None else Path(out)
         self.output: Output | None = None  # Only the first process writes.
         self._resume, self._overwrite = resume, overwrite
+        self.earlier: Record | None = None  # the identity of the run that the folder holds, when resuming
         self.records: list[Record] = []
-        self.checkpoint: tuple[dict[str, Tensor], dict[str, Any]] | None = None
+        self.checkpoint: tuple[dict[str, Tensor], Record] | None = None
         self.finished = False
 
     def __enter__(self) -> Self:
@@ -63,36 +73,68 @@ class Run:
             if self.folder and self.world.leads:
                 self.output = stack.enter_context(claim(self.folder))
             if self.folder:
-                self._inspect(self.folder, self._resume, self._overwrite)
+                self._inspect(self.folder)
             self.world.wait()
+            if self.identity is not None:
+                self.begin(self.identity)
             self._claim = stack.pop_all()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._claim.close()
 
-    def _inspect(self, folder: Path, resume: bool, overwrite: bool) -> None:
-        if resume and (folder / CHECKPOINT).exists():
-            tensors, state = read_tensors(folder / CHECKPOINT, "checkpoint")
-            if not overwrite:
-                check_same(state["identity"], self.identity, folder, _AFRESH)
-            if not _changes(state["identity"], self.identity):
-                self.checkpoint, self.records = (tensors, state), state["records"]
-            overwrite = True  # The run was allowed here when it began.
-        elif resume and (folder / CONFIG).exists():
-            before = read_config(folder, "model")["history"].get("settings", {})
-            if not overwrite:
-                check_same(before, self.identity, folder, _AFRESH)
-            self.finished = before == self.identity
-        elif (folder / CHECKPOINT).exists() and not overwrite:
+    def _inspect(self, folder: Path) -> None:
+        unfinished = (folder / CHECKPOINT).exists() or bool(own_files(folder / _FIRST_STAGE))
+        if unfinished and not self._resume and not self._overwrite:
             raise InputError(
                 f"{folder} holds an unfinished run: pass --resume to continue it, or --overwrite"
             )
-        if self.output and not self.finished:
-            left_by_a_kill = own_files(folder) & {METRICS, WEIGHTS} if resume else ()
+        if self._resume and (folder / CHECKPOINT).exists():
+            self.checkpoint = read_tensors(folder / CHECKPOINT, "checkpoint")
+            self.earlier = _OLDER_IDENTITY | self.checkpoint[1]["identity"]
+        elif self._resume and not unfinished and (folder / CONFIG).exists():
+            config = read_config(folder, "model", *["export"] * self._overwrite)
+            if config["kind"] == "model":
+                self.earlier = _OLDER_IDENTITY | config["history"].get("settings", {})
+        if self.output:
+            # A run that is being resumed was allowed here when it began.
+            resumed = self._resume and (unfinished or self.earlier is not None)
+            left_by_a_kill = own_files(folder) & {METRICS, WEIGHTS} if self._resume else set()
             self.output.check(
-                (CONFIG, WEIGHTS, CHECKPOINT, METRICS), overwrite=overwrite, allowed=left_by_a_kill
+                (CONFIG, WEIGHTS, CHECKPOINT, METRICS),
+                overwrite=self._overwrite or resumed,
+                allowed={*left_by_a_kill, _FIRST_STAGE},
             )
+
+    def replaces_earlier(self, identity: Record) -> bool:
+        """Whether the folder holds a different run, which `overwrite` lets this one replace."""
+        return self._overwrite and self.earlier is not None and bool(_changes(self.earlier, _plain(identity)))
+
+    def begin(self, identity: Record) -> None:
+        """Resume the folder's run if it has this identity. Another is an error, without `overwrite`."""
+        self.identity = _plain(identity)
+        if self.earlier is None or self.replaces_earlier(identity):
+            self.checkpoint = None
+            return
+        assert self.folder
+        check_same(self.earlier, self.identity, self.folder, _AFRESH)
+        self.finished = self.checkpoint is None
+        self.records = self.checkpoint[1]["records"] if self.checkpoint else []
+
+    def first_stage(self, identity: Record) -> "Run":
+        """A run that comes before this one, in a folder inside it. `finish` removes that folder."""
+        if self.output and not self.checkpoint:
+            self.output.remove([CHECKPOINT])  # It is from the run that is being overwritten.
+        return Run(
+            self.world,
+            identity,
+            self.folder and self.folder / _FIRST_STAGE,
+            resume=self._resume,
+            overwrite=self._overwrite,
+            save_every=self.save_every,
+            callback=self.callback,
+            progress=self.progress,
+        )
 
     @contextmanager
     def logging(self) -> Iterator[None]:
@@ -126,18 +168,26 @@ class Run:
             with atomic(self.output.folder / CHECKPOINT) as scratch:
                 write_tensors(scratch, tensors, config)
 
-    def finish(self, model: HyperMix, validation: dict[str, Any], train: ImageSet, val: ImageSet) -> HyperMix:
-        trained = list(dict.fromkeys([*self.earlier_classes, *train.classes]))
-        classes = {"training_classes": trained, "validation_classes": val.classes}
+    def finish(self, model: HyperMix, validation: Record, train: ImageSet, val: ImageSet | None) -> HyperMix:
+        trained = list(dict.fromkeys([*model.history.get("training_classes", ()), *train.classes]))
+        classes = {"training_classes": trained, "validation_classes": val.classes if val else []}
         model.history |= {"settings": self.identity, "validation": validation, **classes}
         if self.output:
             with self.output.replace(last=CONFIG, keep=[METRICS]) as scratch:
                 write_model(model, scratch)
+            self._remove_first_stage(self.output.folder / _FIRST_STAGE)
         self.world.wait()
         return model.requires_grad_(True).eval()
 
+    def _remove_first_stage(self, folder: Path) -> None:
+        if folder.is_dir():
+            with claim(folder) as stage:
+                stage.remove()
+            with suppress(OSError):
+                folder.rmdir()
+
     def result(self, model: HyperMix) -> HyperMix:
-        """Fill `model` from a run that had finished already."""
+        """Fill `model` with the weights and history of a run that had finished already."""
         assert self.folder
         tensors, config = read_tensors(self.folder / WEIGHTS, "model")
         load_state(model, tensors, self.folder / WEIGHTS)
@@ -158,15 +208,24 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     ]
 
 
+def _plain(identity: Record) -> Record:
+    """As it will be after a trip through JSON."""
+    return dict(json.loads(json.dumps(identity, default=lambda number: number.item())))
+
+
 def describe_inputs(backbone: Backbone, train: ImageSet, val: ImageSet) -> dict[str, Any]:
     """The part of a run's identity that is not a setting."""
-    digest = hashlib.sha256()
-    for tensor in backbone.state_dict().values():
-        digest.update(raw_bytes(tensor))
     return {
         **backbone.preprocessing(),
         "mirror": backbone.mirror,
-        "backbone": digest.hexdigest()[:16],
+        "backbone": weights_digest(backbone),
         "training_data": train.fingerprint(),
         "validation_data": val.fingerprint(),
     }
+
+
+def weights_digest(module: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in module.state_dict().values():
+        digest.update(raw_bytes(tensor))
+    return digest.hexdigest()[:16]

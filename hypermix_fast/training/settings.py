@@ -1,14 +1,17 @@
-"""The settings of meta-training. A method of the paper is a choice among them."""
+"""The settings of meta-training. Each method of the paper is a choice of them."""
 
-from dataclasses import dataclass, fields, replace
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
 
 from hypermix_fast.common.errors import InputError, check_choice, check_range
 from hypermix_fast.models.backbone import is_cifar_sized
-from hypermix_fast.models.heads import HEADS
+from hypermix_fast.models.heads import ADAMW_RATE, HeadSource, head_class, head_name
 from hypermix_fast.ops import Score
 from hypermix_fast.ops.backend import BACKENDS, Backend
 from hypermix_fast.ops.mixing import Beta, check_beta
+from hypermix_fast.training.fields import PRECISIONS, convert_fields, with_changes
 
 METHODS = {
     "plain": set(),
@@ -18,15 +21,17 @@ METHODS = {
     "ooemix": {"ooemix"},
     "hypermix": {"parammix", "ooemix"},
 }
-PRECISIONS = ("auto", "fp32", "bf16")
-_ADAMW_RATE = 2e-4
+_USED_ONLY_BY_STEPS = (
+    *("method", "n_query", "episodes_per_step", "optimizer", "learning_rate", "mix_space", "flips"),
+    *("param_mix", "ooe_mix", "outlier_weight", "backend"),
+)
 
 
 @dataclass(frozen=True)
 class TrainSettings:
-    """The defaults are the "default" preset. docs/training.md describes each."""
+    """The defaults are the "default" preset. docs/training.md describes each field."""
 
-    head: str = "residual"
+    head: HeadSource = "residual"
     method: str = "hypermix"
     score: Score | None = None
     n_way: int = 5
@@ -35,7 +40,7 @@ class TrainSettings:
     steps: int = 800
     episodes_per_step: int = 4
     optimizer: str = "adamw"
-    learning_rate: float = _ADAMW_RATE
+    learning_rate: float = ADAMW_RATE
     finetune: bool = False
     mix_space: str = "feature"
     param_mix: Beta = (2.0, 5.0)
@@ -44,40 +49,54 @@ class TrainSettings:
     shrinkage: float = 2.0
     stages: int | None = None
     mirror: bool | None = None
+    flips: bool | None = None
     images_per_class: int | None = 150
     precision: str = "auto"
     backend: Backend = "auto"
     seed: int = 0
 
     def __post_init__(self) -> None:
-        check_choice("head", self.head, HEADS)
+        convert_fields(self)
+        head_class(self.head)
         check_choice("optimizer", self.optimizer, ("adamw", "sgd"))
         check_choice("mix_space", self.mix_space, ("input", "feature"))
         check_choice("precision", self.precision, PRECISIONS)
         check_choice("backend", self.backend, BACKENDS)
         for name in self._method_names():
             check_choice("method", name, METHODS)
-        for name in ("steps", "learning_rate", "outlier_weight", "seed"):
+        for name in ("steps", "learning_rate", "outlier_weight"):
             check_range(name, getattr(self, name), 0)
         for name in ("episodes_per_step", "stages", "images_per_class"):
             if getattr(self, name) is not None:
                 check_range(name, getattr(self, name), 1)
-        check_beta("param_mix", self.param_mix)
-        check_beta("ooe_mix", self.ooe_mix)
+        for name in ("param_mix", "ooe_mix"):
+            beta = getattr(self, name)
+            if not isinstance(beta, tuple | list) or not all(isinstance(value, Real) for value in beta):
+                raise InputError(f"{name} must be two positive numbers, not {beta!r}")
+            check_beta(name, getattr(self, name))
+        check_range("seed", self.seed, 0, 2**62)
         check_range("shrinkage", self.shrinkage, 1e-6)
         if self.finetune and self.mix_space == "feature":
-            raise InputError("feature space uses cached features, so it cannot fine-tune: use input space")
+            raise InputError(
+                'mix_space="feature" trains on features that are computed once, so it cannot fine-tune the '
+                'backbone: use mix_space="input"'
+            )
 
     @property
     def parts(self) -> set[str]:
-        """Methods combine with a plus sign, as in "hypermix+oe"."""
+        """The techniques that `method` switches on. Methods combine with a plus sign, as in "hypermix+oe"."""
         return {part for name in self._method_names() for part in METHODS[name]}
+
+    @property
+    def exposes_outliers(self) -> bool:
+        """Whether the loss scores unmixed images from outside the episode."""
+        return head_class(self.head).has_unknown_logit or bool(self.parts & {"oe", "oec"})
 
     def _method_names(self) -> list[str]:
         return self.method.lower().replace("-", "").replace("_", "").split("+")
 
 
-def train_settings(preset: str, image_size: int, changes: dict[str, Any]) -> TrainSettings:
+def train_settings(preset: str, image_size: int, changes: Mapping[str, Any]) -> TrainSettings:
     """A preset with `changes` applied. The paper's differs between CIFAR-FS and miniImageNet (Table 4)."""
     check_choice("the preset", preset, ("default", "paper"))
     base = TrainSettings()
@@ -96,22 +115,30 @@ def train_settings(preset: str, image_size: int, changes: dict[str, Any]) -> Tra
             mirror=False,
             images_per_class=None,
         )
-    # ProtoNet has no parameters of its own, so training it means training the backbone. Its logits are
-    # unscaled distances, whose gradients are large enough for the paper's SGD to diverge.
-    if changes.get("head") == "protonet" and changes.get("steps") != 0:
-        changes = {"finetune": True, "optimizer": "adamw", "learning_rate": _ADAMW_RATE} | changes
+    if changes.get("steps") != 0:
+        changes = {**head_class(changes.get("head", base.head)).training_defaults, **changes}
     if changes.get("finetune"):
-        changes = {"mix_space": "input"} | changes
+        changes = {"mix_space": "input", **changes}
     if changes.get("mix_space") == "input":
-        changes = {"images_per_class": None} | changes
+        changes = {"images_per_class": None, **changes}
     return with_changes(base, changes)
 
 
-Settings = TypeVar("Settings")
-
-
-def with_changes(settings: Settings, changes: dict[str, Any]) -> Settings:
-    names = [field.name for field in fields(settings)]  # type: ignore[arg-type]
-    for name in changes:
-        check_choice("a setting", name, names)
-    return replace(settings, **changes)  # type: ignore[type-var]
+def unused_settings(settings: TrainSettings, trains: bool) -> dict[str, str]:
+    """The settings that this run ignores, each with the reason. `trains`: it has parameters to train."""
+    head, name, reasons = head_class(settings.head), head_name(settings.head), {}
+    if "parammix" not in settings.parts:
+        reasons["param_mix"] = f"method {settings.method!r} does not include parammix"
+    if "ooemix" not in settings.parts:
+        reasons["ooe_mix"] = f"method {settings.method!r} does not include ooemix"
+    if "oe" not in settings.parts and not head.has_unknown_logit:
+        reasons["outlier_weight"] = f"method {settings.method!r} does not include oe"
+    if not head.whitens:
+        reasons["shrinkage"] = f"the {name} head does not whiten its features"
+    if settings.mix_space == "feature" and settings.flips:
+        reasons["flips"] = 'images are augmented only with mix_space="input"'
+    if settings.steps and not trains:
+        unused = ["steps", *_USED_ONLY_BY_STEPS, *([] if head.whitens else ["images_per_class", "precision"])]
+        reason = f"the {name} head has nothing to train. With finetune=True the backbone would be trained"
+        reasons |= dict.fromkeys(unused, reason)
+    return reasons

@@ -22,16 +22,19 @@ class Stepper:
                 f"a batch of {objective.batch_size} does not divide among {world.size} processes"
             )
         self.objective, self.world, self.seed = objective, world, seed
-        self.module: nn.Module = DistributedDataParallel(objective) if world.size > 1 else objective
+        self.module: nn.Module = objective
+        if world.size > 1:
+            # Other people's networks often hold parameters that their output does not depend on.
+            self.module = DistributedDataParallel(objective, find_unused_parameters=not objective.capturable)
         self.optimizers = objective.optimizers()
         self.groups = [(group, group["lr"]) for each in self.optimizers for group in each.param_groups]
-        # Only a stream of its own can be captured.
+        # The default stream cannot be captured.
         captures = self.on_gpu and world.size == 1 and objective.capturable
         self.stream = torch.cuda.Stream() if captures else None
         if self.on_gpu:
             # A graph would freeze a Python number, but reads a tensor afresh.
             for group, rate in self.groups:
-                group["lr"] = torch.tensor(rate, device=world.device)
+                group["lr"] = torch.tensor(float(rate), device=world.device)
         self.phase, self.steps_in_phase = 0, 0
         self.graph: tuple[torch.cuda.CUDAGraph, Batch, Tensor] | None = None
 

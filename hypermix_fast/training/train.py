@@ -1,34 +1,50 @@
 """Meta-training, from data and a backbone to a model."""
 
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
-from hypermix_fast.common.errors import check_range
+from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.files import StrPath
-from hypermix_fast.data import DataSource, open_training
+from hypermix_fast.common.progress import note
+from hypermix_fast.data import DataSource, ImageSet
+from hypermix_fast.data.episodes import Indices
+from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.devices import DeviceName
-from hypermix_fast.models.heads import ResidualHead
+from hypermix_fast.models.heads import Head, head_class, head_name, make_head
 from hypermix_fast.models.hypermix import HyperMix
-from hypermix_fast.models.sources import BackboneSource, open_backbone, trained_classes
+from hypermix_fast.models.resnet12 import ResNet12
+from hypermix_fast.models.sources import BackboneSource
+from hypermix_fast.training.base_data import BaseData, first_honest
+from hypermix_fast.training.decoded import decode_once
+from hypermix_fast.training.fields import as_record, refuse_unused
+from hypermix_fast.training.holdout import Splits, at_most, spread_rows
 from hypermix_fast.training.loop import fit
-from hypermix_fast.training.meta import BaseData, MetaObjective
+from hypermix_fast.training.meta import MetaObjective, episode_sampler
+from hypermix_fast.training.plan import Inputs, begin
+from hypermix_fast.training.pretrain import pretrain_on, pretrain_settings, settle
 from hypermix_fast.training.processes import join_world, seeded
-from hypermix_fast.training.run import Callback, Run, describe_inputs
-from hypermix_fast.training.settings import TrainSettings, train_settings
-from hypermix_fast.training.validation import at_most
+from hypermix_fast.training.rotation import WAYS, PretrainSettings
+from hypermix_fast.training.run import Callback, Record, Run, weights_digest
+from hypermix_fast.training.settings import TrainSettings, train_settings, unused_settings
+from hypermix_fast.training.symmetry import MIRROR
+from hypermix_fast.training.validation import QUERIES, Validation, store_thresholds
 
 _WHITENING_PER_CLASS = 150
 VALIDATION_PER_CLASS = 150
+_SHARED_WITH_PRETRAINING = ("seed", "precision", "mirror", "flips")
 
 
 def train(
     data: DataSource,
-    backbone: BackboneSource,
+    backbone: BackboneSource | None = None,
     out: StrPath | None = None,
     *,
     preset: str = "default",
+    pretraining: Mapping[str, Any] | None = None,
     image_size: int | None = None,
     device: DeviceName = "auto",
     resume: bool = False,
@@ -38,47 +54,165 @@ def train(
     progress: bool = False,
     **settings: Any,
 ) -> HyperMix:
-    """Meta-train a head on `backbone`: "resnet12", "timm:NAME", a path, or a module, which is copied.
+    """Meta-train a head on a backbone. Returns the state that was best on the validation classes.
 
-    `settings` are fields of `TrainSettings`, such as `steps`, `method`, `n_way` or `finetune`. Returns the
-    state that was best on the validation classes, and saves it in `out`. `callback` gets each metrics record.
+    Args:
+        data: Labelled images, in any form that `open_split` takes.
+        backbone: A model folder, "timm:NAME", "hf:NAME", a checkpoint file, "resnet12", or any model or
+            module, which is copied. With None, a ResNet-12 is pretrained first.
+        out: The folder for checkpoints, metrics and the model. With None, nothing is written.
+        preset: "default" or "paper". It gives the defaults of `settings`.
+        pretraining: With no backbone, the preset and settings of `pretrain`, such as `{"epochs": 10}`.
+        image_size: The side of the images. The default is the backbone's own, or else the data's.
+        device: "auto", "cpu", "cuda", "cuda:N" or another torch device.
+        resume: Continue the run in `out`, or start it if there is none.
+        overwrite: Allow a folder that is not empty. Our old files there are replaced, and others stay.
+        save_every: The steps between checkpoints. The default is a tenth of the run.
+        callback: A function that gets each metrics record as a dict.
+        progress: Show progress on stderr.
+        **settings: Fields of `TrainSettings`, such as `head` or `steps`. docs/training.md lists them.
     """
-    seed = settings.get("seed", 0)
-    check_range("the seed", seed, 0, 2**62)
-    with join_world(device) as world, seeded(seed, world.device):
-        seen = trained_classes(backbone)
-        base, val = open_training(data, seed, max(5, settings.get("n_way", 5)) + 1, seen)
-        assert val is not None
-        opened = open_backbone(backbone, image_size, base.native_size)
-        chosen = train_settings(preset, opened.image_size, settings)
-        stages = chosen.stages or (
-            opened.adapter.transfer_stages(opened.network) if chosen.head == "residual" else 1
-        )
-        mirror = opened.mirror if chosen.mirror is None else chosen.mirror
-        opened = opened.with_options(stages=stages, mirror=mirror).to(world.device)
+    asked = train_settings(preset, 32, settings)  # Only a few defaults depend on the image size.
+    if backbone is not None and pretraining:
+        raise InputError("pretraining settings would have no effect, because a backbone is given")
+    if not isinstance(pretraining, Mapping | None):
+        raise InputError(f"pretraining must be a dict of pretrain's settings, not {pretraining!r}")
+    shared = {name: value for name in _SHARED_WITH_PRETRAINING if (value := settings.get(name)) is not None}
+    first_changes = shared | dict(pretraining or {})
+    first_preset = first_changes.pop("preset", "paper" if preset == "paper" else "quick")
+    network = pretrain_settings(first_preset, first_changes)
+    options: dict[str, Any] = {"save_every": save_every, "callback": callback, "progress": progress}
+    with (
+        join_world(device) as world,
+        Run(world, None, out, resume=resume, overwrite=overwrite, **options) as run,
+    ):
 
-        identity = {"command": "train", **asdict(chosen), **describe_inputs(opened, base, val)}
-        options: dict[str, Any] = {"save_every": save_every, "callback": callback, "progress": progress}
-        with Run(
-            world, identity, out, resume=resume, overwrite=overwrite, earlier_classes=seen, **options
-        ) as run:
-            enough = 2 * (chosen.n_shot + chosen.n_query)
-            base = at_most(base, chosen.images_per_class and max(chosen.images_per_class, enough))
-            val = at_most(val, max(VALIDATION_PER_CLASS, enough))
-            return meta_train(BaseData(opened, base, val, run.progress, chosen.precision), chosen, run)
+        def plan(
+            earlier: Record | None,
+        ) -> tuple[Record, tuple[Inputs, TrainSettings, PretrainSettings | None]]:
+            with seeded(network.seed if backbone is None else asked.seed, world.device):
+                source = ResNet12(network.widths, network.pooling) if backbone is None else backbone
+                inputs = Inputs(data, source, image_size, asked.seed, max(WAYS, asked.n_way) + 1, earlier)
+            _check_sizes(inputs.choices[0], asked)
+            first = None
+            if backbone is None:
+                inputs.keep_pixels(_validation_per_class(asked), run.progress)
+                first = settle(inputs, first_preset, first_changes, False, run.progress)
+            chosen = _settle(inputs, preset, settings, run.progress)
+            record = _record(chosen) | {"pretraining": first and as_record(first)}
+            return inputs.identity("train", record), (inputs, chosen, first)
+
+        inputs, chosen, first = begin(run, plan)
+        if first and not run.finished:
+            _pretrain_first(inputs, first, run)
+        inputs.backbone.to(world.device)
+        choices = (_base_data(inputs, splits, chosen, run.progress) for splits in inputs.choices)
+        if run.finished:
+            return meta_train(next(choices), chosen, run)
+        learns = head_class(chosen.head).whitens or bool(chosen.steps and _trains(inputs, chosen))
+        base = first_honest(choices, chosen.n_shot + QUERIES, learns=learns, screen=inputs.is_current)
+        inputs.note_held_out(base.train, run.progress)
+        return meta_train(base, chosen, run)
+
+
+def _check_sizes(splits: Splits, settings: TrainSettings) -> None:
+    """Refuse too few classes, or classes that are too small, before any image is decoded."""
+    episode_sampler(splits.train, settings)
+    if splits.val:
+        Validation(splits.val, settings.n_way, settings.n_shot)
+
+
+def _settle(inputs: Inputs, preset: str, changes: Mapping[str, Any], progress: bool) -> TrainSettings:
+    """The settings to run with. The backbone gets its stages and its mirror averaging."""
+    backbone = inputs.backbone
+    chosen = train_settings(preset, backbone.image_size, changes)
+    if isinstance(chosen.head, Head):
+        stages = len(chosen.head.widths)
+    elif head_class(chosen.head).joins_stages:
+        stages = max(backbone.stages, backbone.adapter.transfer_stages(backbone.network))
+    else:
+        stages = 1
+    mirror = backbone.mirror if chosen.mirror is None else chosen.mirror
+    flips_by_default = chosen.flips is None and chosen.mix_space == "input"
+    if ((mirror and chosen.mirror is None) or flips_by_default) and inputs.merges_classes(MIRROR, progress):
+        mirror, chosen = bool(chosen.mirror), replace(chosen, flips=bool(chosen.flips))
+    inputs.backbone = backbone.with_options(stages=chosen.stages or stages, mirror=mirror)
+    if inputs.is_current:
+        defaults = train_settings(preset, backbone.image_size, {})
+        refuse_unused(changes, defaults, unused_settings(chosen, _trains(inputs, chosen)))
+    return chosen
+
+
+def _trains(inputs: Inputs, settings: TrainSettings) -> bool:
+    """Whether there are any parameters for the steps to change."""
+    head = _new_model(inputs.backbone, settings).head
+    return settings.finetune or any(parameter.requires_grad for parameter in head.parameters())
+
+
+def _record(settings: TrainSettings) -> Record:
+    record = as_record(settings) | {"head": head_name(settings.head)}
+    return record | (
+        {"head_weights": weights_digest(settings.head)} if isinstance(settings.head, Head) else {}
+    )
+
+
+def _pretrain_first(inputs: Inputs, settings: PretrainSettings, run: Run) -> None:
+    """Pretrain the network of `inputs` in place, in a run of its own that resumes like any other."""
+    note("Pretraining a ResNet-12", run.progress)
+    later = inputs.backbone
+    inputs.backbone = later.with_options(stages=1, mirror=settings.mirror)
+    with run.first_stage(inputs.identity("pretrain", as_record(settings))) as stage:
+        pretrained = pretrain_on(inputs, settings, stage).backbone
+    inputs.backbone = pretrained.with_options(stages=later.stages, mirror=later.mirror)
+    note("Meta-training", run.progress)
+
+
+def _validation_per_class(settings: TrainSettings) -> int:
+    return max(VALIDATION_PER_CLASS, _two_episodes(settings))
+
+
+def _two_episodes(settings: TrainSettings) -> int:
+    return 2 * (settings.n_shot + settings.n_query)
+
+
+def _base_data(inputs: Inputs, splits: Splits, settings: TrainSettings, progress: bool) -> BaseData:
+    backbone, train, spare = inputs.backbone, splits.train, splits.spare
+    if settings.images_per_class:
+        rows = spread_rows(train, max(settings.images_per_class, _two_episodes(settings)))
+        train, spare = train.select(rows), spare or _left_over(train, rows, inputs)
+    val = splits.val and at_most(splits.val, _validation_per_class(settings))
+    if settings.mix_space == "input":
+        train = decode_once(train, backbone.resize, progress)
+    if val and settings.finetune:
+        val = decode_once(val, backbone.resize, progress)
+    return BaseData(backbone, train, val, progress, settings.precision, spare)
+
+
+def _left_over(images: ImageSet, used: Indices, inputs: Inputs) -> ImageSet | None:
+    """The images that training does not use, from classes that are new to the backbone."""
+    seen = set(inputs.backbone.history.get("training_classes", ()))
+    left = np.array([name not in seen for name in images.classes])[images.labels]
+    left[used] = False
+    return images.select(np.flatnonzero(left)) if left.any() else None
+
+
+def _new_model(backbone: Backbone, settings: TrainSettings) -> HyperMix:
+    with seeded(settings.seed, backbone.mean.device):
+        head = make_head(settings.head, backbone.widths).to(backbone.mean.device)
+    return HyperMix(backbone, head, settings.score)
 
 
 def meta_train(data: BaseData, settings: TrainSettings, run: Run) -> HyperMix:
-    with seeded(settings.seed, run.world.device):
-        model = HyperMix(data.backbone, settings.head, settings.score)
+    """Run the meta-training that `run` has begun."""
+    model = _new_model(data.backbone, settings)
     if run.finished:
         return run.result(model)
     objective = MetaObjective(model, data, settings)
-    if isinstance(model.head, ResidualHead) and not run.checkpoint:
+    if model.head.whitens and not run.checkpoint:
         cached = settings.mix_space == "feature"
         images = data.train if cached else at_most(data.train, _WHITENING_PER_CLASS)
         features = data.train_features if cached else data.embed(images, data.precision)
         model.head.whiten(torch.from_numpy(features), torch.from_numpy(images.labels), settings.shrinkage)
     validation = fit(objective, run, settings.seed, validate_start=True)
-    objective.validation.store_thresholds(model, None if settings.finetune else data.val_features)
+    store_thresholds(model, data, frozen=not settings.finetune)
     return run.finish(model, validation, data.train, data.val)

@@ -1,10 +1,13 @@
-"""The validation episodes that pick a run's best checkpoint."""
+"""The validation episodes that pick a run's best checkpoint, and the thresholds that a model stores."""
+
+from typing import Any
 
 import numpy as np
 
 from hypermix_fast.common.arrays import Floats
 from hypermix_fast.data import ImageSet
-from hypermix_fast.engines.engine import embed_images
+from hypermix_fast.data.images.identity import find_among, hashes_from_text
+from hypermix_fast.engines.embedding import embed_and_hash, embed_images
 from hypermix_fast.engines.torch_engine import TorchEngine
 from hypermix_fast.evaluation.detectors import prepare
 from hypermix_fast.evaluation.embedded import Embedded
@@ -12,8 +15,13 @@ from hypermix_fast.evaluation.evaluator import measure
 from hypermix_fast.evaluation.protocols import MetaTest, Sampled
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.prediction.fallback import HISTORY_KEY, measure_fallback
+from hypermix_fast.training.base_data import BaseData
+from hypermix_fast.training.holdout import at_most as at_most
+from hypermix_fast.training.holdout import of_classes
 
 EPISODES = 2000
+QUERIES = 2  # from each known class, in the paper's protocol
+_SPARE_IMAGES, _TRAINED_PER_CLASS = 300, 20
 
 
 class Validation:
@@ -25,24 +33,41 @@ class Validation:
 
     def __call__(self, model: HyperMix, features: Floats | None = None) -> dict[str, float]:
         """Pass the images' `features` if the backbone has not changed."""
-        embedded = self._embed(model, features)
-        results = measure(embedded, self.episodes, EPISODES, prepare(None, embedded.engine, 1)[0])
+        engine = _engine(model)
+        embedded = Embedded(engine, embed_images(engine, self.images) if features is None else features)
+        results = measure(embedded, self.episodes, EPISODES, prepare(None, engine, 1)[0])
         return {name: 100 * float(results[name].mean()) for name in ("accuracy", "auroc")}
 
-    def store_thresholds(self, model: HyperMix, features: Floats | None = None) -> None:
-        """Record the thresholds that `predict` uses when a support set is too small to give its own."""
-        embedded = self._embed(model, features)
-        model.history[HISTORY_KEY] = measure_fallback(embedded.engine, embedded.features, self.images.labels)
 
-    def _embed(self, model: HyperMix, features: Floats | None) -> Embedded:
-        engine = TorchEngine(model.head, model.backbone, model.backbone.mean.device, score=model.score)
-        return Embedded(engine, embed_images(engine, self.images) if features is None else features)
+def store_thresholds(model: HyperMix, data: BaseData, *, frozen: bool) -> None:
+    """Record the thresholds that `predict` uses when a support set cannot give its own."""
+    if data.val is None:
+        return
+    engine = _engine(model)
+    features = data.val_features if frozen else embed_images(engine, data.val)
+    more = _trained_and_held_out(engine, data, model.history.get("training_images", ""))
+    model.history[HISTORY_KEY] = measure_fallback(engine, features, data.val.labels, **more)
 
 
-def at_most(images: ImageSet, per_class: int | None) -> ImageSet:
-    """Keep up to `per_class` images of each class, evenly spaced through it."""
-    if per_class is None:
-        return images
-    sizes = np.bincount(images.labels)[images.labels]
-    place = np.arange(len(images)) - np.searchsorted(images.labels, images.labels)
-    return images.select(np.flatnonzero(place * per_class % sizes < per_class))
+def _trained_and_held_out(engine: TorchEngine, data: BaseData, learned: str) -> dict[str, Any]:
+    """Features and labels of some training images, and of unseen images of the same classes, if any exist."""
+    spare = data.spare and of_classes(data.spare, data.train.classes)
+    spare = spare and of_classes(spare, spare.classes[: _SPARE_IMAGES // 2])
+    if not spare:
+        return {}
+    spare = at_most(spare, _SPARE_IMAGES // len(spare.classes))
+    features, hashes = embed_and_hash(engine, spare)
+    unseen = ~find_among(hashes, hashes_from_text(learned))
+    trained = of_classes(data.train, spare.classes)
+    if not unseen.any() or not trained:
+        return {}
+    trained = at_most(trained, _TRAINED_PER_CLASS)
+    labels = np.array([trained.classes.index(name) for name in spare.classes])[spare.labels]
+    return {
+        "trained": (embed_images(engine, trained), trained.labels),
+        "held_out": (features[unseen], labels[unseen]),
+    }
+
+
+def _engine(model: HyperMix) -> TorchEngine:
+    return TorchEngine(model.head, model.backbone, model.backbone.mean.device, score=model.score)

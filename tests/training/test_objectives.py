@@ -5,10 +5,12 @@ import pytest
 import torch
 from torch.nn import functional as f
 
-from hypermix_fast.training.meta import BaseData, MetaObjective
+from hypermix_fast.training.base_data import BaseData
+from hypermix_fast.training.fields import with_changes
+from hypermix_fast.training.meta import MetaObjective
 from hypermix_fast.training.muon import Muon, orthogonalize
 from hypermix_fast.training.rotation import PRESETS, RotationObjective
-from hypermix_fast.training.settings import TrainSettings, train_settings, with_changes
+from hypermix_fast.training.settings import TrainSettings, train_settings
 from tests import tiny
 
 DATA = tiny.splits()

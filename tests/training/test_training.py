@@ -7,8 +7,8 @@ import torch
 
 import hypermix_fast as hm
 from hypermix_fast.data import synthetic_images
+from hypermix_fast.training.holdout import at_most
 from hypermix_fast.training.meta import MetaObjective
-from hypermix_fast.training.validation import at_most
 from tests import tiny
 
 DATA = tiny.splits()
@@ -114,7 +114,7 @@ def test_at_most_spreads_over_each_class():
 
 
 def test_a_loss_that_turns_nan_is_named_and_leaves_nothing(tmp_path):
-    with pytest.raises(hm.HyperMixError, match=r"the loss turned (nan|inf) at step \d"):
+    with pytest.raises(hm.HyperMixError, match=r"the loss became (nan|inf) at step \d"):
         options = {"preset": "paper", "mix_space": "feature", "steps": 160, "learning_rate": 1e30}
         hm.train(DATA, tiny.backbone(), tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
@@ -134,7 +134,7 @@ def test_a_loss_that_turns_nan_is_named_and_leaves_nothing(tmp_path):
     ],
 )
 def test_bad_settings_are_refused_before_any_work(options, message, tmp_path, monkeypatch):
-    monkeypatch.setattr("hypermix_fast.training.meta.embed_images", None)
+    monkeypatch.setattr(hm.ImageSet, "load", None)
     with pytest.raises(hm.InputError, match=message):
         hm.train(DATA, tiny.backbone(), tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()

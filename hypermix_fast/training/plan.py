@@ -1,0 +1,105 @@
+"""What both commands settle before they train: the backbone, the splits, and the identity of the run."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+from hypermix_fast.common.progress import note
+from hypermix_fast.data import RESIZE_RULE, DataSource, ImageSet, Resize
+from hypermix_fast.models.sources import BackboneSource, history_of, open_backbone
+from hypermix_fast.training.decoded import decode_once
+from hypermix_fast.training.holdout import at_most, open_splits
+from hypermix_fast.training.run import VERSION, Record, Run, describe_inputs
+from hypermix_fast.training.symmetry import MIRROR, ROTATION, merging_transforms
+
+Result = TypeVar("Result")
+
+_NOTES = {
+    MIRROR: "Some classes are mirror images of each other, so flips and mirror averaging are off by default",
+    ROTATION: "Some classes are rotations of each other, so the rotation loss is off by default",
+}
+
+
+class Inputs:
+    """The data and the backbone of a run.
+
+    `earlier` is the identity of the run that is being resumed, if any. What that run decided stays decided.
+    One from before version 2 also keeps its resize rule and its splits, so its result does not change.
+    """
+
+    def __init__(
+        self,
+        data: DataSource,
+        source: BackboneSource,
+        image_size: int | None,
+        seed: int,
+        min_classes: int,
+        earlier: Record | None,
+    ) -> None:
+        seen = history_of(source).get("training_classes", ())
+        self.given, self.choices = open_splits(data, seed, min_classes, seen)
+        self.version = earlier["version"] if earlier else VERSION
+        self.merged_by: list[str] | None = earlier["merged_by"] if earlier else None
+        backbone = open_backbone(source, image_size, self.given.train.native_size).float()
+        rule = earlier.get("resize", RESIZE_RULE) if earlier else RESIZE_RULE
+        self.backbone = backbone.with_options(image_size=Resize(backbone.image_size, rule))
+        # Pretraining draws its classifier's weights after the network's, from the same seed.
+        self.random_state = torch.get_rng_state()
+        if not self.is_current:
+            self.choices = [self.given]
+
+    @property
+    def is_current(self) -> bool:
+        return bool(self.version == VERSION)
+
+    def keep_pixels(self, val_per_class: int, progress: bool) -> None:
+        """Decode each split at most once. Nothing is read until it is needed."""
+        resize = self.backbone.resize
+        self.choices = [
+            replace(
+                splits,
+                train=decode_once(splits.train, resize, progress),
+                val=splits.val and decode_once(at_most(splits.val, val_per_class), resize, progress),
+            )
+            for splits in self.choices
+        ]
+
+    def merges_classes(self, transform: str, progress: bool) -> bool:
+        """Whether this transform, MIRROR or ROTATION, turns one of the classes into another."""
+        if self.merged_by is None:
+            first = self.choices[0]
+            self.merged_by = merging_transforms([first.train, first.val], self.backbone.resize)
+        if transform in self.merged_by:
+            note(_NOTES[transform], progress)
+        return transform in self.merged_by
+
+    def note_held_out(self, train: ImageSet, progress: bool) -> None:
+        if count := max(0, len(self.given.train.classes) - len(train.classes)):
+            note(
+                f"The validation split has too few classes that are new to the model, so {count} of the "
+                "training classes are held out for validation",
+                progress,
+            )
+
+    def identity(self, command: str, settings: Record) -> Record:
+        """Everything that decides the result. A run resumes only if all of it is the same."""
+        assert self.given.val
+        inputs = describe_inputs(self.backbone, self.given.train, self.given.val)
+        return {
+            "command": command,
+            **settings,
+            **inputs,
+            "merged_by": self.merged_by,
+            "version": self.version,
+        }
+
+
+def begin(run: Run, plan: Callable[[Record | None], tuple[Record, Result]]) -> Result:
+    """Start or resume a run. `plan(earlier)` returns its identity, and whatever else the caller needs."""
+    identity, result = plan(run.earlier)
+    if run.replaces_earlier(identity):
+        identity, result = plan(None)
+    run.begin(identity)
+    return result
