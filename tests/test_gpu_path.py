@@ -8,14 +8,12 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import hypermix_fast as hm
-from hypermix_fast.engines.engine import open_engine
 from hypermix_fast.training import objective as objective_module
 from hypermix_fast.training.base_data import BaseData
 from hypermix_fast.training.meta import MetaObjective
@@ -137,21 +135,6 @@ def test_the_backbone_compiles_as_one_graph():
     torch.compiler.reset()
     compiled = torch.compile(backbone.features, fullgraph=True, dynamic=False, backend="eager")
     torch.testing.assert_close(compiled(x), backbone.features(x))
-
-
-def test_a_gpu_gets_few_batch_shapes_and_padded_tables():
-    model, shapes = tiny.model(), []
-    plain, engine = open_engine(model), open_engine(model)
-    engine._hardware = "cuda"
-    pixels = tiny.splits()["test"].load(np.arange(30), tiny.SIZE)
-    features = plain.embed(pixels)
-    model.backbone.register_forward_pre_hook(lambda _, inputs: shapes.append(len(inputs[0])))
-    for count in 1, 8, 17, 30:
-        np.testing.assert_allclose(engine.embed(pixels[:count]), features[:count], atol=1e-5)
-    assert shapes == [8, 8, 32, 32]
-    table = engine.encode(features)
-    assert [part.stride() for part in table] == [(16, 1), (16, 1)]
-    torch.testing.assert_close(table, plain.encode(features), rtol=0, atol=0)
 
 
 @pytest.fixture

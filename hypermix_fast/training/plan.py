@@ -11,7 +11,7 @@ from hypermix_fast.data import RESIZE_RULE, DataSource, ImageSet, Resize
 from hypermix_fast.models.sources import BackboneSource, history_of, open_backbone
 from hypermix_fast.training.decoded import decode_once
 from hypermix_fast.training.holdout import at_most, open_splits
-from hypermix_fast.training.run import VERSION, Record, Run, describe_inputs
+from hypermix_fast.training.run import VERSION, Record, Run, describe_backbone, describe_data
 from hypermix_fast.training.symmetry import MIRROR, ROTATION, merging_transforms
 
 Result = TypeVar("Result")
@@ -38,10 +38,13 @@ class Inputs:
         min_classes: int,
         earlier: Record | None,
     ) -> None:
-        seen = history_of(source).get("training_classes", ())
-        self.given, self.choices = open_splits(data, seed, min_classes, seen)
+        history = history_of(source)
+        self.given, self.choices = open_splits(data, seed, min_classes, history.get("training_classes", ()))
+        self._fingerprints = describe_data(self.given.train, self.given.val)
         self.version = earlier["version"] if earlier else VERSION
         self.merged_by: list[str] | None = earlier["merged_by"] if earlier else None
+        if not earlier and self._fingerprints.items() <= history.get("settings", {}).items():
+            self.merged_by = history["settings"].get("merged_by")  # The backbone's run checked this data.
         backbone = open_backbone(source, image_size, self.given.train.native_size).float()
         rule = earlier.get("resize", RESIZE_RULE) if earlier else RESIZE_RULE
         self.backbone = backbone.with_options(image_size=Resize(backbone.image_size, rule))
@@ -85,8 +88,7 @@ class Inputs:
 
     def identity(self, command: str, settings: Record) -> Record:
         """Everything that decides the result. A run resumes only if all of it is the same."""
-        assert self.given.val
-        inputs = describe_inputs(self.backbone, self.given.train, self.given.val)
+        inputs = describe_backbone(self.backbone) | self._fingerprints
         return {
             "command": command,
             **settings,

@@ -215,13 +215,15 @@ def _plain(identity: Record) -> Record:
 
 def describe_inputs(backbone: Backbone, train: ImageSet, val: ImageSet) -> dict[str, Any]:
     """The part of a run's identity that is not a setting."""
-    return {
-        **backbone.preprocessing(),
-        "mirror": backbone.mirror,
-        "backbone": weights_digest(backbone),
-        "training_data": train.fingerprint(),
-        "validation_data": val.fingerprint(),
-    }
+    return describe_backbone(backbone) | describe_data(train, val)
+
+
+def describe_backbone(backbone: Backbone) -> Record:
+    return {**backbone.preprocessing(), "mirror": backbone.mirror, "backbone": weights_digest(backbone)}
+
+
+def describe_data(train: ImageSet, val: ImageSet | None) -> Record:
+    return {"training_data": train.fingerprint(), "validation_data": val.fingerprint() if val else None}
 
 
 def weights_digest(module: nn.Module) -> str:

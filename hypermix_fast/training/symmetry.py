@@ -19,7 +19,7 @@ _IMAGES, _FEWEST, _MOST = 2048, 8, 64  # to look at: in all, and the bounds for 
 _SIDE, _CELLS, _DIRECTIONS = 32, 4, 8
 _CHUNK = 256
 # A transform merges two classes if it divides their squared distance by _SHRINK, and leaves less than
-# _OVERLAP. In these units, a class has a variance of about 4.
+# _OVERLAP. In these units, a class has a variance of about 5.
 _SHRINK, _OVERLAP = 4, 0.5
 # Among photos, some tall class always looks like a rotated wide one. A few such pairs do not hurt training.
 _ROTATED_SHARE = 0.1
@@ -63,7 +63,7 @@ def merging_transforms(sets: Iterable[ImageSet | None], resize: Resize) -> list[
 
 
 def _describe(pixels: Tensor) -> Tensor:
-    """Images [n, S, S, 3] -> [n, 11, 4, 4]: in each cell, the edges that face eight ways, then the colour."""
+    """Images [n, S, S, 3] -> [n, 11, 4, 4]: in each cell, edges in 8 directions, then the colour."""
     x = pixels.permute(0, 3, 1, 2).float() / 255
     x = adaptive_avg_pool2d(x, max(_CELLS, min(_SIDE, x.shape[-1])))
     down, across = torch.gradient(x.mean(1, keepdim=True), dim=(2, 3))
@@ -90,9 +90,10 @@ def _redirected(maps: Tensor, sources: Tensor) -> Tensor:
 
 
 def _parts(maps: Tensor) -> list[Tensor]:
-    """Edges and colours, by cell and over the whole image. The latter do not depend on where an object is."""
+    """Edges and colours by cell, and averages that depend less on where exactly an object is."""
     edges, colours = maps[:, :_DIRECTIONS], maps[:, _DIRECTIONS:]
-    return [edges.flatten(1), colours.flatten(1), edges.mean((2, 3)), colours.mean((2, 3))]
+    averaged = edges, colours, colours[..., 1:-1, 1:-1]
+    return [edges.flatten(1), colours.flatten(1), *(part.mean((2, 3)) for part in averaged)]
 
 
 def _scale(residuals: Tensor) -> list[Tensor]:

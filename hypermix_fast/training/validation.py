@@ -11,8 +11,8 @@ from hypermix_fast.engines.embedding import embed_and_hash, embed_images
 from hypermix_fast.engines.torch_engine import TorchEngine
 from hypermix_fast.evaluation.detectors import prepare
 from hypermix_fast.evaluation.embedded import Embedded
-from hypermix_fast.evaluation.evaluator import measure
 from hypermix_fast.evaluation.protocols import MetaTest, Sampled
+from hypermix_fast.evaluation.scoring import measure
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.prediction.fallback import HISTORY_KEY, measure_fallback
 from hypermix_fast.training.base_data import BaseData
@@ -36,7 +36,7 @@ class Validation:
         engine = _engine(model)
         embedded = Embedded(engine, embed_images(engine, self.images) if features is None else features)
         results = measure(embedded, self.episodes, EPISODES, prepare(None, engine, 1)[0])
-        return {name: 100 * float(results[name].mean()) for name in ("accuracy", "auroc")}
+        return {name: 100 * float(results.per_episode[name].mean()) for name in ("accuracy", "auroc")}
 
 
 def store_thresholds(model: HyperMix, data: BaseData, *, frozen: bool) -> None:

@@ -1,7 +1,6 @@
 """Small runs for the tests to stop, kill and share: `python -m tests.training.worker JOB OUT [FAULT]`."""
 
 import os
-import resource
 import signal
 import sys
 import time
@@ -66,6 +65,8 @@ def fault_at_write(number, fault):
 
 
 def fill_disk():
+    import resource  # Windows has none.
+
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
@@ -82,5 +83,11 @@ if __name__ == "__main__":
         else:
             kill = lambda: os.kill(os.getpid(), getattr(signal, fault))  # noqa: B023, E731
             fault_at_write(int(write), fill_disk if fault == "full" else kill)
-            run(job, out, save_every=3)
+            try:
+                run(job, out, save_every=3)
+            except KeyboardInterrupt:
+                # Python would die of SIGINT too, but 3.11 forgets to if an exit handler calls eval, as torch's
+                # does when tabulate is installed.
+                signal.signal(signal.SIGINT, signal.SIG_DFL)
+                signal.raise_signal(signal.SIGINT)
             os._exit(0)
