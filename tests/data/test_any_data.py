@@ -100,6 +100,12 @@ def test_one_image_of_any_kind(paths):
         assert np.array_equal(open_support(image, "cat").load_all(8), PIXELS[:1])
 
 
+@pytest.mark.parametrize("label", [7, "7", np.int64(7), torch.tensor(7)])
+def test_one_label_for_all(label):
+    images = open_support(PIXELS, label)
+    assert (images.classes, len(images)) == (["7"], 4)
+
+
 def test_a_bad_item_among_queries_keeps_its_place(paths):
     for bad in (None, 3, "gone", b"junk"):
         (batch,) = stream_images(each_image([paths[0], bad, paths[1]]), 8)

@@ -67,6 +67,10 @@ def test_layouts_of_a_table(read, text):
     assert read(text) == EXPECTED
 
 
+def test_a_class_name_may_look_like_a_path(read):
+    assert read("filename,label\na.png,/m/01g317\nb.png,..") == {"a.png": "/m/01g317", "b.png": ".."}
+
+
 def test_unicode_text_from_excel_with_absolute_paths(read, tmp_path):
     text = PLAIN.replace(",", "\t").replace("b.png", str(tmp_path / "images" / "b.png"))
     assert read(text, "utf-16", "list.txt") == EXPECTED

@@ -21,7 +21,8 @@ SUFFIXES = (".csv", ".tsv", ".txt")
 
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 50
-_COMMENTS = ("#", "```")
+_COMMENTS = ("# ", "```")
+_OUTSIDE = re.compile(r"^([A-Za-z]:)?[/\\]|(^|[/\\])\.\.($|[/\\])")  # An absolute path, or one with "..".
 # Headings, in lower case and without spaces or punctuation. If a table has several, the first here wins.
 _FILE_HEADINGS = ("filename", "imagename", "filepath", "imagepath", "path", "file", "image", "imageid", "img")
 _CLASS_HEADINGS = ("label", "classname", "class", "labels", "category")
@@ -65,11 +66,11 @@ def open_image_list(listing: Path) -> ImageSet:
     """A CSV file with one image and its class a row. The images lie beside it, or in `images`."""
     class_of: dict[str, str] = {}
     spellings: dict[str, str] = {}
-    for line, name, label in _entries(listing, needs_labels=True):
+    for line, name, exists, label in _entries(listing, needs_labels=True):
         if label in MISSING:
             found = f", and {label!r} is a missing value" if label else ""
             raise InputError(f"line {line:,} of {listing} needs both a file and a class{found}")
-        if not os.path.isfile(f"{listing.parent}/{name}"):  # noqa: PTH113
+        if not exists:
             raise InputError(
                 f"line {line:,} of {listing} names {listing.parent / name}, which does not exist"
             )
@@ -88,11 +89,11 @@ def open_image_list(listing: Path) -> ImageSet:
 
 def listed_files(listing: Path) -> list[Path]:
     """The files of a list in its own order, with or without classes. A missing one fails when it is read."""
-    return [listing.parent / name for _, name, _ in _entries(listing, needs_labels=False)]
+    return [listing.parent / name for _, name, _, _ in _entries(listing, needs_labels=False)]
 
 
-def _entries(listing: Path, needs_labels: bool) -> Iterator[tuple[int, str, str]]:
-    """Yield each row's line number, its file's path from the list's folder, and its class or ""."""
+def _entries(listing: Path, needs_labels: bool) -> Iterator[tuple[int, str, bool, str]]:
+    """Yield each row's line number, its file's relative path, whether that exists, and its class if any."""
     root, lines = listing.parent, read_lines(listing)
     columns = _columns(listing, lines)
     if needs_labels and columns.label is None:
@@ -117,11 +118,13 @@ def _entries(listing: Path, needs_labels: bool) -> Iterator[tuple[int, str, str]
             )
         if not file:
             raise InputError(f"line {line:,} of {listing} names no file")
-        paths = [file, f"{label}/{file}"] if label and not os.path.isabs(file) else [file]  # noqa: PTH117
-        paths = paths[::-1] if columns.in_class_folders else paths
-        places = [prefix + _inside(root, path, listing) for path in paths for prefix in prefixes]
+        paths = [_inside(root, file, listing)]
+        if label and not _OUTSIDE.search(label):  # A class name need not be a path, so that is no error.
+            paths.insert(0 if columns.in_class_folders else 1, f"{label}/{paths[0]}")
+        places = [prefix + path for path in paths for prefix in prefixes]
         empty = False
-        yield line, _find(root, places) or places[0], label
+        found = _find(root, places)
+        yield line, found or places[0], bool(found), label
     if empty:
         raise InputError(f"{listing} lists no images")
 
@@ -181,6 +184,8 @@ def is_image_name(cell: str) -> bool:
 def _find(root: Path, places: list[str], is_folder: bool = False) -> str | None:
     """The first of these paths that exists, spelled as it is on disk."""
     exists = os.path.isdir if is_folder else os.path.isfile
+    if exists(f"{root}/{places[0]}"):
+        return places[0]
     # macOS may store an accent as a separate character, and lists often leave the suffix out.
     spellings = (
         name + suffix
@@ -194,9 +199,9 @@ def _find(root: Path, places: list[str], is_folder: bool = False) -> str | None:
 def _inside(root: Path, name: str, listing: Path) -> str:
     """A listed path, relative to `root` and with forward slashes."""
     path = name.replace("\\", "/")
-    if path.startswith("/") or path[1:3] == ":/":
+    if _OUTSIDE.search(path):
         for base in (root.absolute(), root.resolve()):
             path = path.removeprefix(f"{base.as_posix()}/")
-    if path.startswith("/") or path[1:3] == ":/" or ".." in path.split("/"):
-        raise InputError(f"{listing} names {name!r}, which is outside the data set")
+        if _OUTSIDE.search(path):
+            raise InputError(f"{listing} names {name!r}, which is outside the data set")
     return path

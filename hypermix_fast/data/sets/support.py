@@ -29,6 +29,8 @@ def open_support(support: Any, labels: Any = None) -> ImageSet:
         if isinstance(support, ImageSet):
             raise InputError("an ImageSet has its own labels")
         sources = list(each_image(support))
+        if is_array(labels) and not labels.shape:
+            labels = labels.item()
         return ImageSet.from_arrays(sources, [labels] * len(sources) if np.isscalar(labels) else labels)
     # A folder with no images may hold pickles, and one with only `images` may have a list of their labels.
     if is_path(support) and (folder := Path(support).expanduser()).is_dir() and has_images(folder):
