@@ -22,7 +22,9 @@ def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pairs")
     write_class_folders(IMAGES, folder / "data", tiny.SIZE)
     shutil.make_archive(folder / "data", "zip", folder / "data")
-    rows = [f"data/{path.parent.name}/{path.name},{path.parent.name}" for path in folder.glob("data/*/*")]
+    rows = [
+        f"data/{path.parent.name}/{path.name},{path.parent.name}" for path in sorted(folder.glob("data/*/*"))
+    ]
     (folder / "list.csv").write_text("\n".join(["filename,label", *rows]))
     tiny.model("cosine").save(folder / "model")
     hm.FewShotClassifier(folder / "model").fit(IMAGES).save(folder / "classifier")
