@@ -6,14 +6,17 @@ from typing import TypeVar
 
 import numpy as np
 
+from hypermix_fast.common.machine import ahead
 from hypermix_fast.common.arrays import Floats, check_finite
 from hypermix_fast.common.progress import track
 from hypermix_fast.data import ImageBatch, ImageSet, ImageSource, stream_images
 from hypermix_fast.data.episodes import Indices
-from hypermix_fast.data.images.batches import one_ahead
+from hypermix_fast.data.images.batches import Reader, read_batch
+from hypermix_fast.data.images.failures import raise_failures
 from hypermix_fast.data.images.identity import Hashes
 from hypermix_fast.data.images.pixels import Pixels
 from hypermix_fast.data.sets.hashing import hash_images
+from hypermix_fast.data.sets.stores import Files
 from hypermix_fast.engines.batching import chunk_size, stream_size
 from hypermix_fast.engines.protocol import Engine
 
@@ -45,7 +48,7 @@ def stream_features(
     """Yield each batch with the features of its readable images, in bounded memory."""
     if batch_size is None:
         batch_size = stream_size(engine.hardware, engine.image_size)
-    for batch in stream_images(sources, engine.resize, batch_size):
+    for batch in stream_images(sources, engine.resize, batch_size, read=_jpeg_reader(engine) or read_batch):
         yield batch, engine.embed(batch.pixels)
 
 
@@ -61,7 +64,7 @@ def _embed(
     step = chunk_size(engine.hardware, engine.image_size)
 
     def read(rows: Indices) -> tuple[Pixels, Extra]:
-        pixels = images.load(rows, engine.resize)
+        pixels = _load(engine, images, rows)
         return pixels, examine(rows, pixels)
 
     # A short last chunk joins the one before it, or a GPU would prepare another batch size for it alone.
@@ -69,10 +72,23 @@ def _embed(
     parts, extras = [], []
     engine.expect(len(chosen))
     with track("Embedding images", len(chosen), progress) as advance:
-        for pixels, extra in one_ahead(partial(read, rows) for rows in chunks):
+        for pixels, extra in ahead(partial(read, rows) for rows in chunks):
             parts.append(engine.embed(pixels))
             extras.append(extra)
             advance(len(pixels))
     features = np.concatenate(parts)
     check_finite(features, lambda rows: images.names(chosen[rows]))
     return features, extras
+
+
+def _load(engine: Engine, images: ImageSet, rows: Indices) -> Pixels:
+    if isinstance(images.store, Files) and (read := _jpeg_reader(engine)):
+        pixels, failures = read([images.store.source(row) for row in images.rows[rows]], engine.resize)
+        raise_failures(failures)
+        return pixels
+    return images.load(rows, engine.resize)
+
+
+def _jpeg_reader(engine: Engine) -> Reader | None:
+    """Only the torch engine has one, because an export has to run without torch."""
+    return getattr(engine, "jpeg_reader", None)

@@ -15,11 +15,13 @@ from hypermix_fast.common.arrays import Floats, as_array
 from hypermix_fast.common.errors import HyperMixError, InputError, check_choice
 from hypermix_fast.data import Resize
 from hypermix_fast.data.episodes import Indices
+from hypermix_fast.data.images.batches import Reader
 from hypermix_fast.engines.batching import CHUNK_FLOATS, gpu_batch_size
 from hypermix_fast.engines.protocol import FORKED_CUDA
 from hypermix_fast.engines.speedups.compiling import CompiledWhenLong, Run
 from hypermix_fast.engines.speedups.half import DTYPES, auto_precision, half_copy
-from hypermix_fast.engines.speedups.uploads import upload_batches
+from hypermix_fast.engines.speedups.jpeg import JpegReader
+from hypermix_fast.engines.speedups.uploads import new_stream, upload_batches
 from hypermix_fast.engines.views import eval_view, survive_fork
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.devices import DeviceName, pick_device
@@ -127,7 +129,9 @@ class TorchEngine:
     def _embed(self, images: NDArray[Any], run: Run) -> Floats:
         batches: Iterable[Tensor]
         if self.hardware == "cuda":
-            batches = upload_batches(_on_host(images), gpu_batch_size(self.image_size), self._upload_stream)
+            batches = upload_batches(
+                _on_host(images), gpu_batch_size(self.image_size), self.device, self._upload_stream
+            )
         else:
             batches = self.tensor(images).split(self.batch_size)
         with torch.autocast(self.device.type, enabled=False):
@@ -147,7 +151,13 @@ class TorchEngine:
 
     @cached_property
     def _upload_stream(self) -> Any:
-        return torch.cuda.Stream(self.device) if self.device.type == "cuda" else torch.cpu.Stream()
+        return new_stream(self.device)
+
+    @cached_property
+    def jpeg_reader(self) -> Reader | None:
+        """A reader that decodes on the GPU, unless the exact precision was asked for."""
+        self._check_process()
+        return JpegReader(self.device) if self.hardware == "cuda" and self.asked_precision != "fp32" else None
 
     def _features(self, backbone: Backbone, images: Tensor) -> Tensor:
         features: Tensor = backbone(images)
@@ -228,7 +238,7 @@ class TorchEngine:
 
     def __getstate__(self) -> dict[str, Any]:
         """The modules are unpickled at their first use. An error in unpickling would hang a pool."""
-        rebuilt = ("_modules", "_run", "_upload_stream")
+        rebuilt = ("_modules", "_run", "_upload_stream", "jpeg_reader")
         state = {name: value for name, value in vars(self).items() if name not in rebuilt}
         return state | {"_pickled": state.get("_pickled") or pickle.dumps(self._modules)}
 

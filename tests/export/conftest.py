@@ -1,6 +1,7 @@
 """Tiny models, each traced once for all of the tests and precisions that use it."""
 
 from functools import cache
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 from hypermix_fast.data import synthetic_images
 from hypermix_fast.export import exporter
 from hypermix_fast.models.backbone import Backbone, resnet12_backbone
+from hypermix_fast.models.hf_models import HuggingFaceAdapter
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.resnet12 import ResNet12
 from hypermix_fast.models.timm_models import open_named
@@ -35,6 +37,15 @@ def own():
     return model
 
 
+def hf():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "patch_size": 4}
+    # Its position embeddings are for another image size, as those of facebook/dinov2-small are.
+    network = transformers.Dinov2Model(transformers.Dinov2Config(image_size=24, initializer_range=0.3, **sizes))
+    description = {"kind": "hf", "name": str(Path(__file__).parent), "pooled": True}
+    return HyperMix(Backbone(network, 16, adapter=HuggingFaceAdapter(description)), "cosine")
+
+
 # Between them, these have every head, pooling and family of backbone, and sides that 4 does not divide.
 MODELS = {
     "average": lambda: HyperMix(resnet12("average", 16), "residual"),
@@ -58,7 +69,7 @@ class Exports:
         """Left in training mode, with statistics, signs and a hypernetwork that are not the trivial ones."""
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.manual_seed(0)
-            model = MODELS[name]()
+            model = (MODELS | {"hf": hf})[name]()
             for key, parameter in model.named_parameters():
                 if parameter.ndim == 1 or "hypernetwork" in key:
                     parameter += 0.1 * torch.randn_like(parameter)
@@ -75,7 +86,8 @@ class Exports:
     def pixels(self, model):
         return self.images.load_all(model.backbone.image_size)
 
-    def export(self, name, out, **options):
+    def export(self, name, out, source=None, **options):
+        """`source` is another form of the model `name`."""
         trace = exporter.trace_model
 
         def trace_once(model):
@@ -84,7 +96,7 @@ class Exports:
             return dict(self._graphs[name])
 
         with mock.patch.object(exporter, "trace_model", trace_once):
-            return exporter.export_onnx(self.model(name), out, **options)
+            return exporter.export_onnx(source or self.model(name), out, **options)
 
     def _made(self, name, precision):
         out = self.folders.mktemp(f"{name}-{precision}")

@@ -1,6 +1,9 @@
 """classifier.onnx, run as someone would who has only ONNX Runtime, Pillow and the file's metadata."""
 
 import json
+import re
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -10,7 +13,9 @@ from PIL import Image
 
 from hypermix_fast import export_onnx
 from hypermix_fast.common.errors import InputError
-from hypermix_fast.data import RESIZE_RULE, synthetic_images, write_class_folders
+from hypermix_fast.data import RESIZE_RULE, Resize, read_image, synthetic_images, write_class_folders
+from hypermix_fast.data.images.resizing import CROP_RULE
+from hypermix_fast.export import exporter
 from hypermix_fast.prediction.classifier import FewShotClassifier
 from tests import tiny
 
@@ -27,18 +32,43 @@ def photos(tmp_path_factory):
     return root / "support", sorted(root.glob("*.png"))
 
 
+def documented_prepare():
+    """The function that docs/export.md gives to people who do not have this library."""
+    page = (Path(__file__).parents[2] / "docs" / "export.md").read_text(encoding="utf-8")
+    (snippet,) = (block for block in re.findall(r"```python\n(.*?)```", page, re.S) if "def prepare" in block)
+    exec(snippet[: snippet.index("session =")], names := {})
+    return names["prepare"]
+
+
 def run(model, paths):
     session = ort.InferenceSession(model, None, ["CPUExecutionProvider"])
     metadata = session.get_modelmeta().custom_metadata_map
-    assert metadata["resize"] == RESIZE_RULE
-    size, images = int(metadata["image_size"]), []
-    for path in paths:
-        with Image.open(path) as image:
-            width, height = (size * side // min(image.size) for side in image.size)
-            left, top = round((width - size) / 2), round((height - size) / 2)
-            resized = image.convert("RGB").resize((width, height), Image.Resampling.BICUBIC)
-            images.append(np.asarray(resized.crop((left, top, left + size, top + size))))
+    images = [documented_prepare()(path, int(metadata["image_size"]), metadata["resize"]) for path in paths]
     return metadata, *session.run(["label", "score", "best"], {"images": np.stack(images)})
+
+
+@pytest.mark.parametrize(
+    ("suffix", "mode", "size", "orientation"),
+    [
+        ("png", "RGBA", (61, 48), 1),
+        ("png", "LA", (48, 61), 1),
+        ("png", "P", (48, 48), 1),
+        ("png", "I;16", (61, 48), 1),
+        ("png", "RGB", (32, 128), 1),
+        ("jpg", "RGB", (181, 100), 8),
+        ("jpg", "CMYK", (180, 100), 1),
+        ("jpg", "RGB", (1301, 903), 6),
+        ("jpg", "L", (2001, 603), 3),
+    ],
+)
+def test_the_documented_snippet_gives_the_librarys_pixels(tmp_path, suffix, mode, size, orientation):
+    noise = np.random.default_rng(0).integers(0, 2**16, (24, 24, 4), np.uint16)
+    image = Image.fromarray(noise[..., 0]) if mode == "I;16" else Image.fromarray(noise.astype(np.uint8)).convert(mode)
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    image.resize(size, Image.Resampling.NEAREST).save(path := tmp_path / f"image.{suffix}", exif=exif)
+    for rule in (RESIZE_RULE, CROP_RULE):
+        np.testing.assert_array_equal(documented_prepare()(path, 32, rule), read_image(path, Resize(32, rule)))
 
 
 @pytest.mark.parametrize(
@@ -46,10 +76,10 @@ def run(model, paths):
 )
 def test_the_single_file_answers_as_the_classifier_does(exports, photos, tmp_path, name, precision):
     support, paths = photos
-    report = exports.export(name, tmp_path, precision=precision, support=support, keep=0.7)
+    report = exports.export(name, tmp_path, precision=precision, support=support, keep=0.7, device="cpu")
     onnx.checker.check_model(tmp_path / "classifier.onnx", full_check=True)
     metadata, labels, scores, best = run((tmp_path / "classifier.onnx").read_bytes(), paths)
-    classifier = FewShotClassifier(tmp_path).fit(support, keep=0.7)
+    classifier = FewShotClassifier(tmp_path, device="cpu").fit(support, keep=0.7)
     wanted, classes = classifier.predict(paths), json.loads(metadata["classes"])
 
     assert classes == report.classes == classifier.classes and 'écrou "M6"' in classes
@@ -81,20 +111,25 @@ def test_features_that_are_not_finite_give_unknown(exports, photos, tmp_path, va
     assert (labels == -1).all() and np.isnan(scores).all()
 
 
-def test_a_support_set_too_small_for_a_threshold_writes_nothing(exports, tmp_path):
+def test_a_support_set_too_small_for_a_threshold_is_refused_before_tracing(exports, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporter, "trace_model", mock.Mock(side_effect=AssertionError))
     write_class_folders(synthetic_images(2, 1), tmp_path / "support", 8)
     with pytest.raises(InputError, match="threshold"):
-        exports.export("own", tmp_path / "out", support=tmp_path / "support")
+        export_onnx(exports.model("own"), tmp_path / "out", support=tmp_path / "support")
     assert not (tmp_path / "out").exists()
 
 
-def test_a_saved_classifier_is_baked_as_it_is(photos, tmp_path):
+@pytest.mark.parametrize("saved", [True, False])
+def test_a_fitted_classifier_is_baked_as_it_is(exports, photos, tmp_path, saved):
     support, paths = photos
-    classifier = FewShotClassifier(tiny.model()).fit(support).add(paths[:3], "added").set_threshold(1.5)
+    classifier = FewShotClassifier(exports.model("average"), device="cpu").fit(support)
+    classifier.add(paths[:3], "added").set_threshold(1.5)
     classifier.save(tmp_path / "saved")
-    with pytest.raises(InputError, match="fit it again"):
-        export_onnx(tmp_path / "saved", tmp_path / "onnx", precision="fp16")
-    export_onnx(tmp_path / "saved", tmp_path / "onnx")
+    source = tmp_path / "saved" if saved else classifier
+    for options in ({"precision": "fp16"}, {"image_size": 24}):
+        with pytest.raises(InputError, match="fit it again"):
+            export_onnx(source, tmp_path / "onnx", **options)
+    exports.export("average", tmp_path / "onnx", source)
     session = ort.InferenceSession(tmp_path / "onnx" / "classifier.onnx", None, ["CPUExecutionProvider"])
     metadata, images = (
         session.get_modelmeta().custom_metadata_map,

@@ -10,7 +10,11 @@ import pytest
 import torch
 from torch import nn
 
+from hypermix_fast import EpisodeScorer, FewShotClassifier
 from hypermix_fast.common.errors import InputError
+from hypermix_fast.common.outputs import claim
+from hypermix_fast.models.heads import CosineHead
+from tests import tiny
 from hypermix_fast.data import read_images, synthetic_images, write_class_folders
 from hypermix_fast.evaluation.evaluator import evaluate
 from hypermix_fast.export import int8, source
@@ -46,7 +50,7 @@ def test_the_meta_test_agrees_with_torch(exports, options):
     options = {"episodes": 3, "n_way": 2, "n_shot": 2} | options
     images = synthetic_images(8, 24, 16)
     ours, theirs = (
-        evaluate(m, images, **options) for m in (exports.folder("average"), exports.model("average"))
+        evaluate(m, images, precision="fp32", **options) for m in (exports.folder("average"), exports.model("average"))
     )
     assert ours.engine.startswith("onnxruntime ")
     for metric in ("accuracy", "auroc"):
@@ -90,6 +94,75 @@ def test_overwriting_leaves_no_graph_of_the_old_model(exports, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     report = exports.export("own", tmp_path, overwrite=True)
     assert {path.name for path in tmp_path.iterdir()} == {*report.files, "config.json", "notes.txt"}
+
+
+def test_an_export_over_a_saved_classifier_leaves_one_answer_and_loses_no_weights(exports, tmp_path):
+    model, out, old = tmp_path / "model", tmp_path / "out", exports.images.select(range(16))
+    exports.model("average").save(model)
+    options = {"support": exports.images.select(range(24, 48)), "overwrite": True}
+
+    def files():
+        return {path.name: path.read_bytes() for path in out.iterdir()}
+
+    # Other weights; the folder that is being read; and a model that may exist only in memory.
+    cases = [(exports.model("max"), model), (model, out), (model, exports.model("average"))]
+    for saved, source in cases:
+        FewShotClassifier(saved).fit(old).save(out, overwrite=True)
+        before = files()
+        with pytest.raises(InputError, match="only copy of its weights"):
+            exports.export("average", out, source, **options)
+        assert files() == before
+
+    (out / "notes.txt").write_text("mine")
+    for saved in (model, exports.folder("average")):
+        FewShotClassifier(saved).fit(old).save(out, overwrite=True)
+        report = exports.export("average", out, model, **options)
+        assert files().keys() == {*report.files, "config.json", "notes.txt"}
+        assert report.classes == options["support"].classes
+
+
+def test_an_export_cannot_be_exported(exports, tmp_path):
+    folder = exports.folder("own")
+    for model in (folder, EpisodeScorer(folder), FewShotClassifier(folder)):
+        with pytest.raises(InputError, match="export already"):
+            export_onnx(model, tmp_path)
+
+
+def test_a_second_export_into_one_folder_is_refused(tmp_path):
+    with claim(tmp_path), pytest.raises(InputError, match="another command"):
+        export_onnx("missing", tmp_path)
+
+
+class Squared(ResNet12):
+    def forward(self, x):
+        return super().forward(x).square() + 1
+
+
+class Shifted(CosineHead):
+    def weights(self, codes, labels):
+        weights = super().weights(codes, labels)
+        return weights + codes.mean(1, keepdim=True)
+
+
+def test_a_users_own_forward_and_weights_are_exported(exports, tmp_path):
+    network = tiny.seeded(lambda: Squared([4])).eval()
+    model, pixels = HyperMix(Backbone(network, 8), Shifted(4)), exports.images.load(range(0, 64, 8), 8)
+    model.history = {"training_images": "hashes"}
+    export_onnx(FewShotClassifier(model), tmp_path)
+    scorer, labels = EpisodeScorer(tmp_path, device="cpu"), np.arange(8) // 2
+    wanted = model(*(torch.tensor(part)[None] for part in (pixels, labels, pixels))).detach()[0]
+    np.testing.assert_allclose(scorer.with_support(pixels, labels).score(pixels, "logits")[0], wanted, atol=1e-4)
+    assert scorer.embed(pixels).min() >= 1 and not scorer.fits_classes_apart
+    assert scorer.history == model.history and not (tmp_path / "classifier.onnx").exists()
+
+
+def test_a_bare_module_exports_with_any_kind_of_data(exports, tmp_path):
+    pixels = exports.images.load(range(24), 16)
+    dataset = torch.utils.data.TensorDataset(torch.tensor(pixels), torch.arange(24) // 8)
+    options = {"image_size": 16, "precision": "int8", "calibrate": iter(pixels), "support": dataset}
+    report = export_onnx(tiny.seeded(tiny.Conv2), tmp_path, **options)
+    assert (report.classes, report.calibration_images) == (["0", "1", "2"], 20)
+    assert report.threshold_source == "support" and report.threshold_origin in str(report)
 
 
 class DiffersWhenTraced(nn.Module):

@@ -90,6 +90,7 @@ def test_energy_survives_a_padded_first_class_and_very_low_logits(exports):
     assert (energy.tolist(), best.tolist()) == ([[-800]], [[1]])
 
 
+@pytest.mark.parametrize("name", ["average", "vit", "own", "hf"])
 def test_files_hold_no_paths(exports, name):
     for file in exports.folder(name).iterdir():
         content = file.read_bytes()

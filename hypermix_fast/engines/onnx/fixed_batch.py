@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hypermix_fast.common.machine import ahead
 from hypermix_fast.common.arrays import Floats
-from hypermix_fast.data.images.batches import one_ahead
 from hypermix_fast.data.images.pixels import Pixels
 from hypermix_fast.engines.agreement import TOLERANCE, feature_error
 from hypermix_fast.engines.batching import gpu_batch_size
@@ -58,7 +58,7 @@ class FixedBatch:
             for start, slot in zip(starts, cycle(self._slots))
         )
         overlap = len(starts) > 1 and len(self._slots) > 1
-        for start, slot in zip(starts, one_ahead(uploads) if overlap else map(call, uploads), strict=True):
+        for start, slot in zip(starts, ahead(uploads) if overlap else map(call, uploads), strict=True):
             self._session.run_with_iobinding(slot.binding)
             features[start : start + self._size] = slot.features.numpy()[: len(images) - start]
         return features

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hypermix_fast.common.machine import ahead
 from hypermix_fast.common.arrays import Floats, as_array
 from hypermix_fast.common.errors import InputError, check_choice
 from hypermix_fast.data import ImageSource, Resize, read_images
 from hypermix_fast.data.episodes import Indices
-from hypermix_fast.data.images.batches import one_ahead
 from hypermix_fast.data.images.failures import raise_failures
 from hypermix_fast.data.images.pixels import Pixels, is_array
 from hypermix_fast.data.images.reading import is_path
@@ -103,7 +103,7 @@ def score_images(
     episodes = (_read_episode(i, support[i], labels[i], queries[i], engine.resize) for i in range(counts[0]))
     groups = _groups(episodes, chunk_size(engine.hardware, engine.image_size))
     # The next group is read while this one is scored.
-    ready = takewhile(bool, one_ahead(repeat(partial(next, groups, None))))
+    ready = takewhile(bool, ahead(repeat(partial(next, groups, None))))
     results = (result for group in ready if group for result in _score_group(engine, group, score))
     scores, predictions = map(list, zip(*results, strict=True))
     if not is_array(queries):

@@ -1,6 +1,7 @@
 """Sending batches to a GPU while it works on earlier ones."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,12 +9,16 @@ from torch import Tensor
 _SMALLEST_BATCH = 8
 
 
-def upload_batches(images: Tensor, size: int, stream: torch.cuda.Stream) -> Iterator[Tensor]:
-    """Yield `images` on the device of `stream`, in batches of `size`. The host never waits for the GPU.
+def new_stream(device: torch.device) -> Any:
+    """A stream whose work overlaps with that of the current one. On a CPU it does nothing."""
+    return torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()
+
+
+def upload_batches(images: Tensor, size: int, device: torch.device, stream: Any) -> Iterator[Tensor]:
+    """Yield `images` on `device` in batches of `size`, copied on `stream`. The host does not wait for them.
 
     The last batch is padded with zeros to a power of two, because cuDNN plans anew for each shape.
     """
-    device = getattr(stream, "device", images.device)
     streams, on_gpu = torch.get_device_module(device), device.type == "cuda"
     for part in images.split(size):
         rows = min(size, 1 << (max(len(part), _SMALLEST_BATCH) - 1).bit_length())
