@@ -36,10 +36,12 @@ def open_source(
         raise InputError(f"the model has {size:,} bytes of weights, past the limit of {MAX_BYTES:,} for ONNX")
     if refit or not (is_saved_classifier(model) or _is_fitted(model)):
         return engine, None
-    classifier = model if isinstance(model, FewShotClassifier) else FewShotClassifier.load(str(model), device="cpu")
+    classifier = (
+        model if isinstance(model, FewShotClassifier) else FewShotClassifier.load(str(model), device="cpu")
+    )
     if precision != "fp32" or classifier.engine.image_size != engine.image_size:
         raise InputError(
-            f"this classifier's threshold holds only for an fp32 export at {classifier.engine.image_size} px: "
+            f"this classifier's threshold holds only in fp32 at {classifier.engine.image_size} px: "
             "pass --support to fit it again"
         )
     return engine, classifier

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from hypermix_fast.common.machine import ahead
 from hypermix_fast.common.arrays import Floats, check_finite
+from hypermix_fast.common.machine import ahead
 from hypermix_fast.common.progress import track
 from hypermix_fast.data import ImageBatch, ImageSet, ImageSource, stream_images
 from hypermix_fast.data.episodes import Indices

@@ -56,7 +56,9 @@ def test_every_orientation_and_shape_gives_pillows_pixels(tmp_path, device, thro
     paths = [save(tmp_path / f"{number}.jpg", number, **case) for number, case in enumerate(cases)]
     got, failures = JpegReader(device)(paths, Resize(48, rule))
     assert (failures, through_pillow()) == ([], [])
-    assert differences(got, read_batch(paths, Resize(48, rule))[0]).max() < 1
+    errors = differences(got, read_batch(paths, Resize(48, rule))[0])
+    # Pillow decodes the last, large file at reduced size, and nvJPEG rounds in its own way.
+    assert errors.max() < 1 and (device.type == "cuda" or errors[:-1].max() < 0.02)
 
 
 def test_all_else_goes_through_pillow_in_its_place(tmp_path, device, through_pillow):
@@ -107,7 +109,7 @@ def test_it_steps_aside(tmp_path, device, monkeypatch, fault):
 
 def test_it_serves_predict_and_evaluate(tmp_path):
     paths = [save(tmp_path / str(number // 16) / f"{number}.jpg", number) for number in range(96)]
-    plain, engine = (open_engine(tiny.model("cosine"), precision="fp32") for _ in range(2))
+    plain, engine = (open_engine(tiny.model("cosine"), device="cpu") for _ in range(2))
     assert plain.jpeg_reader is None
     engine.jpeg_reader = reader = mock.Mock(wraps=JpegReader(engine.device))
     options = {"n_way": 2, "n_shot": 2, "episodes": 20}

@@ -73,7 +73,8 @@ torch.ones(2**20).sum()  # This starts the threads that a fork loses.
 pixels = np.random.default_rng(0).integers(0, 256, (200, 16, 16, 3), np.uint8)
 models = sys.argv[1], hm.EpisodeScorer(sys.argv[2], device="cpu", threads=2)
 fitted = [hm.FewShotClassifier(model, device="cpu" if model is models[0] else "auto") for model in models]
-wanted = [[item.score for item in one.fit(pixels[:4], [0, 0, 1, 1], keep=1).predict(pixels)] for one in fitted]
+fitted = [one.fit(pixels[:4], [0, 0, 1, 1], keep=1) for one in fitted]
+wanted = [[item.score for item in one.predict(pixels)] for one in fitted]
 
 def scores(classifier):
     classifier = fitted[classifier] if isinstance(classifier, int) else classifier

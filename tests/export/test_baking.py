@@ -63,12 +63,18 @@ def run(model, paths):
 )
 def test_the_documented_snippet_gives_the_librarys_pixels(tmp_path, suffix, mode, size, orientation):
     noise = np.random.default_rng(0).integers(0, 2**16, (24, 24, 4), np.uint16)
-    image = Image.fromarray(noise[..., 0]) if mode == "I;16" else Image.fromarray(noise.astype(np.uint8)).convert(mode)
+    image = (
+        Image.fromarray(noise[..., 0])
+        if mode == "I;16"
+        else Image.fromarray(noise.astype(np.uint8)).convert(mode)
+    )
     exif = Image.Exif()
     exif[0x0112] = orientation
     image.resize(size, Image.Resampling.NEAREST).save(path := tmp_path / f"image.{suffix}", exif=exif)
     for rule in (RESIZE_RULE, CROP_RULE):
-        np.testing.assert_array_equal(documented_prepare()(path, 32, rule), read_image(path, Resize(32, rule)))
+        np.testing.assert_array_equal(
+            documented_prepare()(path, 32, rule), read_image(path, Resize(32, rule))
+        )
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,8 @@ def gpu(monkeypatch, exports):
             finally:
                 state.busy.release()
 
-    make = ort.OrtDevice.make
+    make, from_numpy = ort.OrtDevice.make, ort.OrtValue.ortvalue_from_numpy
+    monkeypatch.setattr(ort.OrtValue, "ortvalue_from_numpy", lambda array, *_: from_numpy(array.copy()))
     monkeypatch.setattr(ort.OrtDevice, "make", staticmethod(lambda *_: make("cpu", 0)))
     monkeypatch.setattr(ort, "InferenceSession", Session)
     monkeypatch.setattr(ort, "get_available_providers", lambda: [cuda.CUDA, CPU])

@@ -13,8 +13,6 @@ from torch import nn
 from hypermix_fast import EpisodeScorer, FewShotClassifier
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.outputs import claim
-from hypermix_fast.models.heads import CosineHead
-from tests import tiny
 from hypermix_fast.data import read_images, synthetic_images, write_class_folders
 from hypermix_fast.evaluation.evaluator import evaluate
 from hypermix_fast.export import int8, source
@@ -22,8 +20,10 @@ from hypermix_fast.export.checking import ExportError
 from hypermix_fast.export.exporter import export_onnx
 from hypermix_fast.export.samples import calibration_images
 from hypermix_fast.models.backbone import Backbone, resnet12_backbone
+from hypermix_fast.models.heads import CosineHead
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.resnet12 import ResNet12
+from tests import tiny
 
 
 def test_an_export_is_silent_and_changes_nothing(tmp_path, capfd):
@@ -50,7 +50,8 @@ def test_the_meta_test_agrees_with_torch(exports, options):
     options = {"episodes": 3, "n_way": 2, "n_shot": 2} | options
     images = synthetic_images(8, 24, 16)
     ours, theirs = (
-        evaluate(m, images, precision="fp32", **options) for m in (exports.folder("average"), exports.model("average"))
+        evaluate(m, images, precision="fp32", **options)
+        for m in (exports.folder("average"), exports.model("average"))
     )
     assert ours.engine.startswith("onnxruntime ")
     for metric in ("accuracy", "auroc"):
@@ -106,11 +107,11 @@ def test_an_export_over_a_saved_classifier_leaves_one_answer_and_loses_no_weight
 
     # Other weights; the folder that is being read; and a model that may exist only in memory.
     cases = [(exports.model("max"), model), (model, out), (model, exports.model("average"))]
-    for saved, source in cases:
+    for saved, given in cases:
         FewShotClassifier(saved).fit(old).save(out, overwrite=True)
         before = files()
         with pytest.raises(InputError, match="only copy of its weights"):
-            exports.export("average", out, source, **options)
+            exports.export("average", out, given, **options)
         assert files() == before
 
     (out / "notes.txt").write_text("mine")
@@ -151,7 +152,9 @@ def test_a_users_own_forward_and_weights_are_exported(exports, tmp_path):
     export_onnx(FewShotClassifier(model), tmp_path)
     scorer, labels = EpisodeScorer(tmp_path, device="cpu"), np.arange(8) // 2
     wanted = model(*(torch.tensor(part)[None] for part in (pixels, labels, pixels))).detach()[0]
-    np.testing.assert_allclose(scorer.with_support(pixels, labels).score(pixels, "logits")[0], wanted, atol=1e-4)
+    np.testing.assert_allclose(
+        scorer.with_support(pixels, labels).score(pixels, "logits")[0], wanted, atol=1e-4
+    )
     assert scorer.embed(pixels).min() >= 1 and not scorer.fits_classes_apart
     assert scorer.history == model.history and not (tmp_path / "classifier.onnx").exists()
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hypermix_fast.common.machine import ahead
 from hypermix_fast.common.arrays import Floats
+from hypermix_fast.common.machine import ahead
 from hypermix_fast.data.images.pixels import Pixels
 from hypermix_fast.engines.agreement import TOLERANCE, feature_error
 from hypermix_fast.engines.batching import gpu_batch_size

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hypermix_fast.common.machine import ahead
 from hypermix_fast.common.arrays import Floats, as_array
 from hypermix_fast.common.errors import InputError, check_choice
+from hypermix_fast.common.machine import ahead
 from hypermix_fast.data import ImageSource, Resize, read_images
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.data.images.failures import raise_failures

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from hypermix_fast.data import Failure, ImageSource, Resize
 from hypermix_fast.data.images.batches import read_batch
@@ -104,12 +105,14 @@ def _to_square(images: Tensor, rotation: Image.Transpose | None, resize: Resize)
     """uint8 [n, 3, H, W] as stored -> upright [n, size, size, 3], by the same rule as Pillow's path."""
     size, (height, width) = resize.size, images.shape[2:]
     resized, offset = square_geometry(resize, (width, height))
-    shape = (size, resized) if width > height else (resized, size)
-    images = torch.nn.functional.interpolate(images.float(), shape, mode="bicubic", antialias=True)
+    final = (size, resized) if width > height else (resized, size)
     swap, flips = _UPRIGHT[rotation]
-    images = (images.mT if swap else images).flip(flips)
-    images = images.narrow(-1 if images.shape[-1] > size else -2, offset, size)
-    return images.round().clamp(0, 255).byte().permute(0, 2, 3, 1)
+    # Pillow resizes the upright image's rows first, and rounds them to bytes before it resizes the columns.
+    images = images.float()
+    for shape in ((final[0], width) if swap else (height, final[1]), final):
+        images = interpolate(images, shape, mode="bicubic", antialias=True).round_().clamp_(0, 255)
+    images = (images.mT if swap else images).byte().flip(flips)
+    return images.narrow(-1 if images.shape[-1] > size else -2, offset, size).permute(0, 2, 3, 1)
 
 
 def _groups(sources: Sequence[ImageSource], resize: Resize) -> Iterator[list[_Jpeg]]:
