@@ -40,7 +40,7 @@ def inputs(tmp_path_factory):
         strict=True,
     ):
         shutil.copytree(source, folder / name)
-    shutil.copytree(folder / "photos", folder / "more-photos")
+    write_class_folders(images.select(range(1, 48, 4)), folder / "more-photos", tiny.SIZE)
     for source, name in zip(
         folder.glob("pool/*/*"), ["bolt1", "bolt2", "nut1", "new1", "new2"], strict=False
     ):

@@ -7,7 +7,7 @@ import pytest
 
 import hypermix_fast as hm
 from hypermix_fast import data, ops
-from hypermix_fast.engines.support import SupportSet
+from hypermix_fast.engines.onnx.serving import SupportSet
 from hypermix_fast.prediction.contact_sheet import ContactSheet
 
 
@@ -20,7 +20,11 @@ def public():
             continue
         yield pytest.param(value, id=name)
         for method in vars(value) if inspect.isclass(value) else ():
-            if not method.startswith("_") and inspect.isroutine(member := getattr(value, method)):
+            if (
+                not method.startswith("_")
+                and callable(member := getattr(value, method))
+                and inspect.isroutine(member)
+            ):
                 yield pytest.param(member, id=f"{name}.{method}")
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hypermix_fast.data import ImageSet
 from hypermix_fast.data.episodes import Episodes, Indices
@@ -55,9 +56,7 @@ class Pool:
         """What a report says of the images, once the episodes have been scored."""
         images, history = self.images, self.embedded.engine.history
         trained = find_among(self.hashes, hashes_from_text(history.get("training_images", "")))
-        labels = images.labels[self.used]
-        enough = np.clip(_TRAINED_SHARE * np.bincount(labels), 2, _TRAINED_COUNT)
-        by_content = (np.bincount(labels, trained) >= enough).any()
+        by_content = seen_classes(images.labels[self.used], trained).any()
         by_name = images.named and set(images.classes).intersection(history.get("training_classes", ()))
         return {
             "novel_classes": images.novel and not (by_content or by_name),
@@ -65,3 +64,8 @@ class Pool:
             "copies": int(np.count_nonzero(self.groups != np.arange(len(images)))),
             "replaced_images": self.episodes.replaced,
         }
+
+
+def seen_classes(labels: Indices, seen: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """For each class, whether training has `seen` enough of its images to make it a training class."""
+    return np.bincount(labels, seen) >= np.clip(_TRAINED_SHARE * np.bincount(labels), 2, _TRAINED_COUNT)

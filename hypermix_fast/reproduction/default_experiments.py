@@ -6,7 +6,7 @@ from typing import Any
 
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.reproduction.workbench import NOISES, TESTS, Cells, Workbench
-from hypermix_fast.training.meta import BaseData
+from hypermix_fast.training.base_data import BaseData
 
 DEFAULT, UNMIRRORED = "Default model", "Default model, no mirror"
 COSINE, CENTRED, WHITENED = "Cosine prototypes", "Centred cosine prototypes", "+ whitening"

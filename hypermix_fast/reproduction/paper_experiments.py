@@ -11,7 +11,7 @@ from hypermix_fast.evaluation.protocols import MetaTest
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.reproduction import paper
 from hypermix_fast.reproduction.workbench import NOISES, Cells, Workbench
-from hypermix_fast.training.meta import BaseData
+from hypermix_fast.training.base_data import BaseData
 from hypermix_fast.training.settings import train_settings
 
 _METHODS = {"OEC": "oec", "OE": "oe", "ParamMix": "parammix", "OOE-Mix": "ooemix", "HyperMix": "hypermix"}

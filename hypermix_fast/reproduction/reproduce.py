@@ -6,13 +6,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from hypermix_fast.common.errors import InputError, check_range
 from hypermix_fast.common.files import StrPath, atomic, read_json, write_json
 from hypermix_fast.common.outputs import Output, claim, has_mark
 from hypermix_fast.data import DataSource, ImageSet, open_split, open_training
+from hypermix_fast.data.images.identity import find_among, hashes_from_text
 from hypermix_fast.data.sets.cifar import SPLITS
+from hypermix_fast.data.sets.hashing import hash_images
+from hypermix_fast.evaluation.pool import seen_classes
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.config import check_header, header
 from hypermix_fast.models.devices import DeviceName, pick_device, use_bf16
@@ -21,15 +25,17 @@ from hypermix_fast.reproduction.default_experiments import run_default
 from hypermix_fast.reproduction.paper_experiments import PaperExperiments, covariance_spectra
 from hypermix_fast.reproduction.results import summarise
 from hypermix_fast.reproduction.workbench import TESTS, Budget, Cells, Workbench
-from hypermix_fast.training.meta import BaseData
+from hypermix_fast.training.base_data import BaseData
+from hypermix_fast.training.holdout import at_most, unseen_rows
 from hypermix_fast.training.pretrain import pretrain
 from hypermix_fast.training.processes import seeded
 from hypermix_fast.training.run import check_same, describe_inputs
 from hypermix_fast.training.settings import TrainSettings
 from hypermix_fast.training.train import VALIDATION_PER_CLASS
-from hypermix_fast.training.validation import Validation, at_most
+from hypermix_fast.training.validation import QUERIES, Validation
 
 RESULTS, REPORT, WORK, SETUP = "results.json", "report.html", "work", "setup.json"
+_NEEDS_NEW_CLASSES = "reproduce needs a {} split whose classes are apart from those that it trains on"
 
 
 def reproduce(
@@ -103,11 +109,13 @@ def _reproduce(
     test = open_split(data, "test")
     assert val is not None
     if not test.novel or (test.named and not set(test.classes).isdisjoint(base.classes + val.classes)):
-        raise InputError("reproduce needs a test split whose classes are apart from those that it trains on")
+        raise InputError(_NEEDS_NEW_CLASSES.format("test"))
     bench = Workbench(folder / WORK, test, budget, progress)
     for name in ("5 shots",) if default_only else ("40% noise", "INE-INE"):
         bench.episodes(TESTS[name], test, episodes)
-    Validation(val, 5, 5 if default_only else 10)
+    shots = 5 if default_only else 10
+    Validation(val, 5, shots)
+    val = _screened(base, at_most(val, VALIDATION_PER_CLASS), test, backbone, shots)
 
     _record_setup(bench.folder / SETUP, {})
     if backbone is None:
@@ -125,7 +133,6 @@ def _reproduce(
     setup["precision"] = "bf16" if use_bf16("auto", target) else "fp32"
     _record_setup(bench.folder / SETUP, setup)
 
-    val = at_most(val, VALIDATION_PER_CLASS)
     cells: Cells = {}
     results = header("reproduction") | {"setup": setup}
     if not default_only:
@@ -146,6 +153,19 @@ def _reproduce(
     with atomic(folder / REPORT) as scratch:
         scratch.write_text(render(saved), encoding="utf-8")
     return saved
+
+
+def _screened(
+    base: ImageSet, val: ImageSet, test: ImageSet, backbone: BackboneSource | None, shots: int
+) -> ImageSet:
+    """Check both splits by their pictures. Gives the validation set without copies and training images."""
+    earlier = hashes_from_text(history_of(backbone).get("training_images", ""))
+    learned = np.concatenate([earlier, hash_images(base)])
+    if seen_classes(test.labels, find_among(hash_images(test), learned)).any():
+        raise InputError(_NEEDS_NEW_CLASSES.format("test"))
+    if (rows := unseen_rows(val, hash_images(val), learned, shots + QUERIES)) is None:
+        raise InputError(_NEEDS_NEW_CLASSES.format("validation"))
+    return val.select(rows)
 
 
 def _run_paper(bench: Workbench, data: BaseData, cells: Cells) -> dict[str, Any]:
@@ -190,9 +210,9 @@ def _recipe(source: BackboneSource) -> str:
     settings = history_of(source).get("settings", {})
     if settings.get("command") != "pretrain":
         return "trained elsewhere"
-    turned = "each image four ways" if settings["all_turns"] else f"{settings['turned_share']:.0%} of images"
+    rotated = "each image four ways" if settings["all_turns"] else f"{settings['turned_share']:.0%} of images"
     optimizer = {"muon": "Muon", "sgd": "SGD"}[settings["optimizer"]]
-    return f"pretrained for {settings['epochs']:g} epochs with {optimizer}, rotating {turned}"
+    return f"pretrained for {settings['epochs']:g} epochs with {optimizer}, rotating {rotated}"
 
 
 def _differences(

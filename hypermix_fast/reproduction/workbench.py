@@ -29,7 +29,7 @@ from hypermix_fast.evaluation.scoring import measure, score_blocks
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.devices import using
 from hypermix_fast.models.hypermix import HyperMix
-from hypermix_fast.training.meta import BaseData
+from hypermix_fast.training.base_data import BaseData
 from hypermix_fast.training.processes import World
 from hypermix_fast.training.run import Run
 from hypermix_fast.training.settings import train_settings
