@@ -1,4 +1,4 @@
-"""From uint8 images to a normalised batch in one kernel: gather, crop, flip, jitter, turn, mix.
+"""From uint8 images to a normalised batch in one kernel: gather, crop, flip, jitter, rotate, mix.
 
 An image is 3 bytes a pixel in and three floats out. A program owns one output image, because contrast needs
 the image's mean grey: a first walk sums that, and the second finds its bytes in the cache. A thread holds
@@ -7,14 +7,18 @@ all three channels of its pixels, and they are interleaved on the way out, so th
 
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
+from collections.abc import Iterator
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from hypermix_fast.kernels.launch import WITH_ASSERTS, batch, launch, optional_batch
+from hypermix_fast.kernels.launch import WITH_ASSERTS, Launch, is_large, launch
+from hypermix_fast.kernels.plans import planned
 from hypermix_fast.kernels.tiles import check_index, load, read, span, store
 
 TILE = {"PIXELS": 512, "num_warps": 8}
+LARGE_TILE = {"PIXELS": 256, "num_warps": 2}
 
 
 @triton.jit
@@ -39,11 +43,13 @@ def _along(steps, backwards, offset, size, REFLECT: tl.constexpr):
 @triton.jit
 def _brightened(images, source, pixels, REFLECT: tl.constexpr):
     """Red, green and blue of some output pixels, after the first step of the jitter. Zeros past the last."""
-    image, valid, down, right, flip, turns, brightness = source
-    size, sideways = images.rows, turns % 2 == 1
+    image, valid, down, right, flip, rotations, brightness = source
+    size, sideways = images.rows, rotations % 2 == 1
     row, column = pixels // size, pixels % size
-    y = _along(tl.where(sideways, column, row), turns >= 2, down, size, REFLECT)
-    x = _along(tl.where(sideways, row, column), (turns >= 2) ^ (flip == 1) ^ sideways, right, size, REFLECT)
+    y = _along(tl.where(sideways, column, row), rotations >= 2, down, size, REFLECT)
+    x = _along(
+        tl.where(sideways, row, column), (rotations >= 2) ^ (flip == 1) ^ sideways, right, size, REFLECT
+    )
     y = tl.where(valid & (row < size), y, size)
     red = _blend(0.0, load(images, image, y, 3 * x), brightness)
     green = _blend(0.0, load(images, image, y, 3 * x + 1), brightness)
@@ -55,12 +61,12 @@ def _prepare(images, count, index, recipes, row, part, REFLECT: tl.constexpr, PI
     """(source, mean grey, contrast, saturation) of one image of an output row."""
     image = read(index, row, part, 0)
     down, right = load(recipes, row, part, 0).to(tl.int32), load(recipes, row, part, 1).to(tl.int32)
-    flip, turns = load(recipes, row, part, 2).to(tl.int32), load(recipes, row, part, 3).to(tl.int32)
+    flip, rotations = load(recipes, row, part, 2).to(tl.int32), load(recipes, row, part, 3).to(tl.int32)
     check_index(image, count)
     check_index(tl.maximum(tl.abs(down), tl.abs(right)), images.rows)
     check_index(flip, 2)
-    check_index(turns, 4)
-    source = image, (image >= 0) & (image < count), down, right, flip, turns, load(recipes, row, part, 4)
+    check_index(rotations, 4)
+    source = image, (image >= 0) & (image < count), down, right, flip, rotations, load(recipes, row, part, 4)
     contrast, area = load(recipes, row, part, 5), images.rows * images.rows
     sums = tl.zeros((PIXELS,), tl.float32)
     step = 0
@@ -109,6 +115,7 @@ def augment_images_forward(
         step += 1
 
 
+@planned
 def forward(
     images: Tensor,
     index: Tensor,
@@ -118,12 +125,12 @@ def forward(
     lam: Tensor | None,
     reflect: bool,
     out: Tensor,
-) -> None:
+) -> Iterator[Launch]:
     """index [B, 1 or 2], recipes [B, 1 or 2, 7], out [B, H, H, 3].
 
     The recipes are the op's `params`, a name that Triton's launcher keeps for itself.
     """
-    inputs = map(batch, (index, recipes, mean[None], std[None]))
-    shares = optional_batch(None if lam is None else lam[:, None])
-    args = batch(images), len(images), *inputs, shares, batch(out[:, None])
-    launch(augment_images_forward, out.device, len(out), *args, REFLECT=reflect, **TILE, **WITH_ASSERTS)
+    shares = None if lam is None else lam[:, None]
+    args = images, len(images), index, recipes, mean[None], std[None], shares, out[:, None]
+    settings = (LARGE_TILE if is_large(len(out)) else TILE) | WITH_ASSERTS
+    yield launch(augment_images_forward, len(out), *args, REFLECT=reflect, **settings)

@@ -1,21 +1,25 @@
 """Mixup of samples and labels in one launch.
 
 Forward reads two rows and writes one for each mix. A program takes 1,024 elements of one mix, and the
-first program of a mix also takes its label. Backward turns the scatter around: a program owns part of
+first program of a mix also takes its label. Backward gathers instead of scattering: a program owns part of
 one source row and looks up the mixes that used it, in order, so no atomics are needed.
 """
 
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
+from collections.abc import Iterator
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from hypermix_fast.kernels.launch import WITH_ASSERTS, batch, blocks, launch
+from hypermix_fast.kernels.launch import WITH_ASSERTS, Launch, batch, blocks, is_large, launch
+from hypermix_fast.kernels.plans import planned
 from hypermix_fast.kernels.tiles import check_index, load, read, safe_index, span, store
 
 COLUMNS = 1024
 TILE = {"COLUMNS": COLUMNS, "LABELS": 128, "num_warps": 4}
+LARGE_TILE = TILE | {"num_warps": 1}
 MIXES = 32  # one warp's width, so that searching them needs no shared memory
 
 
@@ -98,24 +102,28 @@ def episode_mixup_grad_lam(
     store(out, episode, mix, 0, total + _slope(y, grad_y, episode, mix, one, other, LABELS))
 
 
+@planned
 def forward(
     x: Tensor, y: Tensor, first: Tensor, second: Tensor, lam: Tensor, x_out: Tensor, y_out: Tensor
-) -> None:
-    tensors = [batch(tensor) for tensor in (x, y, first, second, lam, x_out, y_out)]
-    row_programs = max(blocks(tensors[0].columns, COLUMNS), 1)
-    settings = TILE | WITH_ASSERTS
-    launch(episode_mixup_forward, x.device, lam.numel() * row_programs, *tensors, row_programs, **settings)
+) -> Iterator[Launch]:
+    row_programs = max(blocks(batch(x).columns, COLUMNS), 1)
+    programs = lam.numel() * row_programs
+    settings = (LARGE_TILE if is_large(programs) else TILE) | WITH_ASSERTS
+    yield launch(
+        episode_mixup_forward, programs, x, y, first, second, lam, x_out, y_out, row_programs, **settings
+    )
 
 
-def grad_rows(grad: Tensor, first: Tensor, second: Tensor, lam: Tensor, out: Tensor) -> None:
+@planned
+def grad_rows(grad: Tensor, first: Tensor, second: Tensor, lam: Tensor, out: Tensor) -> Iterator[Launch]:
     """The gradient of x, or of y."""
-    tensors = [batch(tensor) for tensor in (grad, first, second, lam, out)]
-    programs = len(out) * out.shape[1] * blocks(tensors[-1].columns, COLUMNS)
-    launch(episode_mixup_grad_rows, out.device, programs, *tensors, COLUMNS=COLUMNS, MIXES=MIXES, num_warps=4)
+    programs = len(out) * out.shape[1] * blocks(batch(out).columns, COLUMNS)
+    settings = {"COLUMNS": COLUMNS, "MIXES": MIXES, "num_warps": 4}
+    yield launch(episode_mixup_grad_rows, programs, grad, first, second, lam, out, **settings)
 
 
+@planned
 def grad_lam(
     x: Tensor, y: Tensor, first: Tensor, second: Tensor, grad_x: Tensor, grad_y: Tensor, out: Tensor
-) -> None:
-    tensors = map(batch, (x, y, first, second, grad_x, grad_y, out))
-    launch(episode_mixup_grad_lam, out.device, out.numel(), *tensors, **TILE)
+) -> Iterator[Launch]:
+    yield launch(episode_mixup_grad_lam, out.numel(), x, y, first, second, grad_x, grad_y, out, **TILE)

@@ -1,19 +1,17 @@
-"""What launchers share: how a tensor is described to a kernel, and the one place that starts kernels."""
+"""What launchers share: how a tensor is described to a kernel, and how many programs cover it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
+
+Settings = Mapping[str, int]
 
 # Triton drops device-side asserts unless it is debugging, and then also adds overflow checks.
 WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}
 
-# For `tiles.combine`: one warp, four columns a thread, 32 sums in its registers.
-COMBINE_TILE = {"ROWS": 8, "TERMS": 8, "COLUMNS": 128, "num_warps": 1}
-# For `tiles.add_products`: one warp, 64 partial sums a thread.
-PRODUCT_TILE = {"ROWS": 8, "WAYS": 8, "COLUMNS": 128, "num_warps": 1}
+_LARGE = 4096
 
 
 class Axes(NamedTuple):
@@ -55,8 +53,25 @@ def batch(tensor: Tensor) -> Batch:
     return Batch(tensor, shape[1], math.prod(shape[2:]), strides[0], strides[1], axes)
 
 
-def optional_batch(tensor: Tensor | None) -> Batch | None:
-    return None if tensor is None else batch(tensor)
+class Pointer(NamedTuple):
+    """A tensor that a kernel takes as a bare pointer, not as a `Batch`."""
+
+    data: Tensor
+
+
+class Launch(NamedTuple):
+    """The grid has one axis, as the other two stop at 65,535."""
+
+    kernel: Any
+    programs: int
+    args: tuple[Any, ...]
+    settings: dict[str, object]
+
+
+def launch(kernel: Any, programs: int, *args: object, **settings: object) -> Launch:
+    """Describe a launch. Each tensor among `args` reaches the kernel as a `Batch`."""
+    described = (batch(x) if isinstance(x, Tensor) else x.data if isinstance(x, Pointer) else x for x in args)
+    return Launch(kernel, programs, tuple(described), settings)
 
 
 def blocks(size: int, block: int) -> int:
@@ -69,14 +84,22 @@ def block_for(size: int, low: int, high: int) -> int:
     return min(max(1 << (size - 1).bit_length(), low), high)
 
 
-def combine_programs(out: Tensor) -> int:
-    """How many of `COMBINE_TILE` cover [E, rows, columns]."""
-    episodes, rows, columns = out.shape
-    return episodes * blocks(rows, COMBINE_TILE["ROWS"]) * blocks(columns, COMBINE_TILE["COLUMNS"])
+def row_programs(tensor: Tensor, tile: Settings) -> int:
+    """How many programs share out the rows of [E, rows, ...], for `tiles.locate_rows`."""
+    return len(tensor) * blocks(tensor.shape[1], tile["ROWS"])
 
 
-def launch(kernel: Any, device: torch.device, programs: int, *args: object, **settings: object) -> None:
-    """Run a kernel on the tensors' device. The grid has one axis, as the other two stop at 65,535."""
-    if programs:
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            kernel[(programs,)](*args, **settings)
+def tile_programs(out: Tensor | None, tile: Settings) -> int:
+    """How many tiles cover [E, rows, columns], for `tiles.locate_tile`."""
+    return 0 if out is None else row_programs(out, tile) * max(blocks(out.shape[2], tile["COLUMNS"]), 1)
+
+
+def is_large(pieces: int) -> bool:
+    """Whether this many pieces of work fill a GPU. Below that, latency matters more than throughput."""
+    return pieces >= _LARGE
+
+
+def aligned_rows(like: Tensor) -> Tensor:
+    """A scratch buffer like [E, rows, columns], with rows a multiple of 16 apart, as vector loads need."""
+    episodes, rows, columns = like.shape
+    return like.new_empty(episodes, rows, 16 * blocks(columns, 16))[..., :columns]

@@ -12,6 +12,7 @@ import triton.language as tl
 from hypermix_fast.kernels.tiles import store
 
 NO_RIVAL = tl.constexpr(-1e30)  # as in the torch formula
+MIN_NORM = tl.constexpr(1e-12)  # likewise
 _PAST_LAST_CLASS = tl.constexpr(2**31 - 1)
 
 
@@ -67,7 +68,7 @@ def store_scores(scores, predictions, episode, queries, summary, SCORE: tl.const
 
 @triton.jit
 def slopes_of(summary, logits, classes, ways, SCORE: tl.constexpr):
-    """The score's derivative by each of the logits [rows, classes]."""
+    """The score's derivative with respect to each of the logits [rows, classes]."""
     top, prediction, rival, rest = summary
     is_top = classes[None, :] == prediction[:, None]
     if SCORE == "top_logit":

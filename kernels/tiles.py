@@ -1,15 +1,12 @@
-"""Steps that kernels share: indexing, masked loads and stores, and two float32 products.
+"""Steps that kernels share: indexing, and masked loads and stores.
 
 Offsets are 64-bit. Loops are `while`, as Triton 3.6 cannot interpret a `for` with a run-time bound.
-The products use no `tl.dot`: it would pad 5 ways to 16, and round float32 to TF32 by default.
 """
 
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
 import triton
 import triton.language as tl
-
-LANES = tl.constexpr(32)  # the threads of a warp
 
 
 @triton.jit
@@ -19,16 +16,27 @@ def span(block, SIZE: tl.constexpr):
 
 
 @triton.jit
-def locate_rows(rows, ROWS: tl.constexpr):
-    """(episode, rows) of this program, where each episode's rows are shared out in blocks."""
+def locate_rows(program, rows, ROWS: tl.constexpr):
+    """(episode, rows) of a program, where each episode's rows are shared out in blocks."""
     row_blocks = tl.cdiv(rows, ROWS)
-    return tl.program_id(0) // row_blocks, span(tl.program_id(0) % row_blocks, ROWS)
+    return program // row_blocks, span(program % row_blocks, ROWS)
+
+
+@triton.jit
+def _column_blocks(out, COLUMNS: tl.constexpr):
+    """At least one, since the first block also writes what belongs to a whole row."""
+    return tl.maximum(tl.cdiv(out.columns, COLUMNS), 1)
+
+
+@triton.jit
+def is_first_column(program, out, COLUMNS: tl.constexpr):
+    return program % _column_blocks(out, COLUMNS) == 0
 
 
 @triton.jit
 def locate_tile(program, out, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """(episode, rows, columns) of one tile of `out`. Programs that run together share an episode."""
-    row_blocks, column_blocks = tl.cdiv(out.rows, ROWS), tl.cdiv(out.columns, COLUMNS)
+    row_blocks, column_blocks = tl.cdiv(out.rows, ROWS), _column_blocks(out, COLUMNS)
     rest = program // column_blocks
     return rest // row_blocks, span(rest % row_blocks, ROWS), span(program % column_blocks, COLUMNS)
 
@@ -83,49 +91,8 @@ def safe_index(index, size):
 
 
 @triton.jit
-def combine(shares, rows):
-    """shares [K, R], rows [K, C] -> [R, C]: R weighted sums of K rows.
-
-    Threads lie along C, so each sums its own registers. Over axis 1, Triton would emit a TF32 dot.
-    """
-    return tl.sum(shares[:, :, None] * rows[:, None, :], 0)
-
-
-@triton.jit
-def lane_span(block, COLUMNS: tl.constexpr):
-    """`span`, folded to [COLUMNS / 32, 1, 32] for `add_products`."""
-    folds = span(block, COLUMNS // LANES)
-    return folds[:, None, None] * LANES + tl.arange(0, LANES)[None, None, :]
-
-
-@triton.jit
-def no_products(ROWS: tl.constexpr, WAYS: tl.constexpr):
-    return tl.zeros((WAYS, ROWS, LANES), tl.float32)
-
-
-@triton.jit
-def add_products(partial, rows, classes):
-    """partial [WAYS, ROWS, 32] plus the products of rows [folds, ROWS, 32] and classes [folds, WAYS, 32].
-
-    Each thread of a warp keeps its own sums, and they meet only once, in `total_products`.
-    """
-    return partial + tl.sum(rows[:, None, :, :] * classes[:, :, None, :], 0)
-
-
-@triton.jit
-def total_products(partial):
-    """[ROWS, WAYS]"""
-    return tl.trans(tl.sum(partial, 2))
-
-
-@triton.jit
-def inner_products(left, right, episode, rows, classes, COLUMNS: tl.constexpr):
-    """[rows, classes]: the inner products of rows of `left` with rows of `right`."""
-    partial = no_products(rows.shape[0], classes.shape[0])
-    step = 0
-    while step * COLUMNS < left.columns:
-        columns = lane_span(step, COLUMNS)
-        left_tile = load(left, episode, rows[None, :, None], columns)
-        partial = add_products(partial, left_tile, load(right, episode, classes[None, :, None], columns))
-        step += 1
-    return total_products(partial)
+def table_rows(table, indices, episode, rows, column):
+    """The rows of `table` that `indices` names. Padding and bad indices become a row past its end."""
+    named = read(indices, episode, rows, column)
+    present = (rows < indices.rows) & (column < indices.columns)
+    return tl.where(present, safe_index(named, table.rows), table.rows)

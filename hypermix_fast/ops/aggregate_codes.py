@@ -6,22 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hypermix_fast.ops.backend import Backend, use_triton
-from hypermix_fast.ops.checks import signature
+from hypermix_fast.ops import rules
+from hypermix_fast.ops.backend import Backend, router
+from hypermix_fast.ops.checks import has_values, known_positive
 from hypermix_fast.ops.derivatives import Gradients, differentiable, gradient_buffers
 from hypermix_fast.ops.fused import launcher
-from hypermix_fast.ops.precision import cast, in_full_precision
+from hypermix_fast.ops.precision import cast, in_full_precision, widen
 from hypermix_fast.ops.rows import clear_padding
 
-_check = signature(codes="E S C", labels="E S N")
+_route = router(rules.aggregate_codes, codes="E S C", labels="E S N")
 _launch = launcher(
-    "aggregate_codes.forward", "Tensor codes, Tensor labels, Tensor(a!) out, Tensor(b!)? totals"
+    "aggregate_codes.forward", "Tensor codes, Tensor labels, Tensor(a!) out, Tensor(b!)? scales"
 )
-_grad_codes = launcher(
-    "aggregate_codes.grad_codes", "Tensor grad, Tensor labels, Tensor totals, Tensor(a!) out"
-)
-_grad_labels = launcher(
-    "aggregate_codes.grad_labels", "Tensor grad, Tensor codes, Tensor labels, Tensor totals, Tensor(a!) out"
+_finish = launcher("aggregate_codes.finish", "Tensor codes, Tensor labels, Tensor(a!) out, Tensor totals")
+_launch_backward = launcher(
+    "aggregate_codes.backward",
+    "Tensor grad, Tensor codes, Tensor labels, Tensor scales, "
+    "Tensor(a!)? grad_codes, Tensor(b!)? grad_labels",
 )
 
 
@@ -39,8 +40,12 @@ def aggregate_codes(codes: Tensor, labels: Tensor, *, backend: Backend = "auto")
     Returns:
         [E, N, C], in the dtype of `codes`.
     """
-    _check(codes, labels)
-    return (_fused if use_triton(backend, codes, labels) else _formula)(codes, labels)
+    route = _route(backend, codes, labels)
+    if route == "kernel":
+        return _fused(codes, labels)
+    if route == "matmul" and codes.dtype is torch.float32 and not labels.requires_grad:
+        return _around_matmul(codes, widen(labels))
+    return _formula(codes, labels)
 
 
 def _formula(codes: Tensor, labels: Tensor) -> Tensor:
@@ -48,8 +53,16 @@ def _formula(codes: Tensor, labels: Tensor) -> Tensor:
 
 
 def _weighted_means(codes: Tensor, labels: Tensor) -> Tensor:
-    totals = torch.threshold(labels.sum(1, keepdim=True), 0.0, math.inf)
-    return torch.bmm((labels / totals).mT, clear_padding(codes, labels))
+    totals = labels.sum(1, True)
+    if has_values(labels):
+        shares = labels / totals
+        if known_positive(shares.sum(2)):  # a padding row gives 0 here, and a class with no weight NaN
+            return torch.bmm(shares.mT, codes)
+    return torch.bmm(_shares(labels, totals).mT, clear_padding(codes, labels))
+
+
+def _shares(labels: Tensor, totals: Tensor) -> Tensor:
+    return labels / torch.threshold(totals, 0.0, math.inf)  # so a class with no weight gets zeros
 
 
 def _forward(ctx: Any, codes: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -60,13 +73,22 @@ def _forward(ctx: Any, codes: Tensor, labels: Tensor) -> tuple[Tensor, list[Tens
     return out, saved
 
 
-def _backward(ctx: Any, grad: Tensor, codes: Tensor, labels: Tensor, totals: Tensor) -> Gradients:
-    grad_codes, grad_labels = gradient_buffers(ctx, codes, labels)
-    if grad_codes is not None:
-        _grad_codes(grad, labels, totals, grad_codes)
-    if grad_labels is not None:
-        _grad_labels(grad, codes, labels, totals, grad_labels)
-    return grad_codes, grad_labels
+def _backward(ctx: Any, grad: Tensor, codes: Tensor, labels: Tensor, scales: Tensor) -> Gradients:
+    grads = gradient_buffers(ctx, codes, labels)
+    _launch_backward(grad, codes, labels, scales, *grads)
+    return grads
+
+
+def _matmul_forward(ctx: Any, codes: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """The formula would copy all the codes to clear their padding. The kernel that divides sees to it."""
+    out, totals = in_full_precision(torch.bmm, labels.mT, codes), labels.sum(1)
+    _finish(codes, labels, out, totals)
+    return out, [totals]
+
+
+def _matmul_backward(ctx: Any, grad: Tensor, codes: Tensor, labels: Tensor, totals: Tensor) -> Gradients:
+    return in_full_precision(torch.bmm, _shares(labels, totals[:, None]), grad), None
 
 
 _fused = differentiable(_formula, _forward, _backward, tensors=2)
+_around_matmul = differentiable(_formula, _matmul_forward, _matmul_backward, tensors=2)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import warnings
+from collections.abc import Callable
 from functools import cache
 from typing import Literal, get_args
 
@@ -10,17 +11,34 @@ import torch
 from torch import Tensor
 
 from hypermix_fast.common.errors import InputError, check_choice
+from hypermix_fast.ops.checks import Description, after_checks
 
 Backend = Literal["auto", "triton", "torch"]
 BACKENDS = get_args(Backend)
+# "matmul" leaves the matrix product to torch, and may still use kernels for the steps around it.
+Route = Literal["kernel", "matmul", "formula"]
 
 
-def use_triton(backend: Backend, *tensors: Tensor) -> bool:
-    """Whether to run the kernel. "auto" does on CUDA where it can; "triton" does or raises."""
-    if backend == "torch" or (backend == "auto" and not tensors[0].is_cuda):
+def router(rule: Callable[..., bool] | None = None, /, **specs: str) -> Callable[..., Route]:
+    """Build `route(backend, *tensors)`, which checks the tensors against `specs` and says what to run.
+
+    `rule` takes their descriptions, and says whether "auto" prefers the kernel. Without one it always does.
+    """
+
+    def choose(backend: Backend, *descriptions: Description) -> Route:
+        if not use_triton(backend, *descriptions):
+            return "formula"
+        return "kernel" if backend == "triton" or rule is None or rule(*descriptions) else "matmul"
+
+    return after_checks(specs, choose)
+
+
+def use_triton(backend: Backend, *tensors: Tensor | Description) -> bool:
+    """Whether kernels may run. With "auto" they do on CUDA where they can; "triton" raises if they cannot."""
+    device = tensors[0].device
+    if backend == "torch" or (backend == "auto" and device.type != "cuda"):
         return False
     check_choice("backend", backend, BACKENDS)
-    device = tensors[0].device
     wide = any(tensor.dtype is torch.float64 for tensor in tensors)
     if backend == "auto":
         return not (wide or torch.compiler.is_exporting() or _obstacle(device, True))
@@ -55,7 +73,7 @@ def triton_obstacle(device: torch.device) -> str | None:
 def _remembered_obstacle(device: torch.device, warn: bool) -> str | None:
     obstacle = triton_obstacle(device)
     if obstacle and warn:
-        warnings.warn(f"hypermix_fast uses its slower torch formulas: {obstacle}", stacklevel=5)
+        warnings.warn(f"hypermix_fast uses its slower torch formulas: {obstacle}", stacklevel=8)
     return obstacle
 
 

@@ -1,7 +1,8 @@
 """Argument checks that all ops share. None of them waits for a GPU."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,7 +13,16 @@ from hypermix_fast.ops.derivatives import transformed
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INDICES = (torch.int64, torch.int32)
 
-Description = tuple[torch.Size, torch.dtype, torch.device]
+Answer = TypeVar("Answer")
+
+
+class Description(NamedTuple):
+    """All that the checks and the choice of back end know about a tensor."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
 
 
 def signature(**specs: str) -> Callable[..., None]:
@@ -22,27 +32,45 @@ def signature(**specs: str) -> Callable[..., None]:
     "N>0" may not be empty, "3" is that size, and "..." is any number of axes. Tensors are floating
     point, unless the spec ends in ": index" or ": uint8".
     """
+    return partial(after_checks(specs, lambda *_: None), None)
 
-    def check_descriptions(*descriptions: Description) -> None:
+
+def after_checks(specs: dict[str, str], decide: Callable[..., Answer]) -> Callable[..., Answer]:
+    """Build `call(option, *tensors)`: the check of `signature`, and then `decide(option, *descriptions)`."""
+
+    def check_and_decide(option: object, *fields: tuple[Any, ...]) -> Answer:
+        descriptions = [Description(*each) for each in fields]
         _check(specs, descriptions)
+        return decide(option, *descriptions)
 
-    # At few-shot sizes a full check costs as much as the op, so shapes that passed are remembered.
-    remembered = lru_cache(maxsize=256)(check_descriptions)
-
-    def check(*tensors: Tensor) -> None:
+    def call(option: object, *tensors: Tensor) -> Answer:
         try:
-            descriptions = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+            fields = [(tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad) for tensor in tensors]
         except AttributeError:
             kinds = ", ".join(type(tensor).__name__ for tensor in tensors)
             raise InputError(f"{', '.join(specs)} must be torch tensors, not {kinds}") from None
-        (check_descriptions if torch.compiler.is_compiling() else remembered)(*descriptions)
+        if torch.compiler.is_compiling():
+            return check_and_decide(option, *fields)
+        answer: Answer = _remembered(check_and_decide, option, *fields)
+        return answer
 
-    return check
+    return call
+
+
+@lru_cache(maxsize=1024)
+def _remembered(function: Callable[..., Any], *args: object) -> Any:
+    """At few-shot sizes a full check costs as much as the op."""
+    return function(*args)
 
 
 def has_values(tensor: Tensor) -> bool:
     """Whether a tensor's values can be read for free: not on a GPU, in compiled code or under `vmap`."""
     return tensor.is_cpu and not (torch.compiler.is_compiling() or transformed())
+
+
+def known_positive(tensor: Tensor) -> bool:
+    """Whether all values are above zero. Where they cannot be read for free, the answer is no."""
+    return has_values(tensor) and tensor.numel() > 0 and tensor.min().item() > 0
 
 
 def check_indices(name: str, indices: Tensor, size: int) -> None:
@@ -53,10 +81,10 @@ def check_indices(name: str, indices: Tensor, size: int) -> None:
             raise InputError(f"{name} holds index {low if low < 0 else high}, but there are {size} rows")
 
 
-def _check(specs: dict[str, str], descriptions: tuple[Description, ...]) -> None:
+def _check(specs: dict[str, str], descriptions: list[Description]) -> None:
     sizes: dict[str, tuple[int, str]] = {}
-    first_name, first_device = next(iter(specs)), descriptions[0][2]
-    for (name, spec), (shape, dtype, device) in zip(specs.items(), descriptions, strict=True):
+    first_name, first_device = next(iter(specs)), descriptions[0].device
+    for (name, spec), (shape, dtype, device, _) in zip(specs.items(), descriptions, strict=True):
         axes, _, kind = spec.partition(": ")
         dtypes = {"": FLOATS, "index": INDICES, "uint8": (torch.uint8,)}[kind]
         if dtype not in dtypes:

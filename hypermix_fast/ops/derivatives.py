@@ -21,7 +21,7 @@ def transformed() -> bool:
 
 def differentiable(
     formula: Callable[..., Result],
-    forward: Callable[..., tuple[Result, Sequence[Tensor]]],
+    forward: Callable[..., tuple[Result, Sequence[Tensor | None]]],
     backward: Callable[..., Gradients],
     tensors: int,
 ) -> Callable[..., Result]:
@@ -67,7 +67,8 @@ def differentiable(
 
 def gradient_buffers(ctx: Any, *inputs: Tensor) -> list[Tensor | None]:
     """Contiguous buffers for the gradients of an op's first inputs; None where no gradient is wanted."""
-    return [x.new_empty(x.shape) if ctx.needs_input_grad[place] else None for place, x in enumerate(inputs)]
+    wanted = ctx.needs_input_grad
+    return [x.new_empty(size=x.shape) if wanted[place] else None for place, x in enumerate(inputs)]
 
 
 def _beyond_first_order(grads: Sequence[Tensor]) -> bool:

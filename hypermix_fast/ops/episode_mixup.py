@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hypermix_fast.ops.backend import Backend, use_triton
-from hypermix_fast.ops.checks import check_indices, has_values, signature
+from hypermix_fast.ops.backend import Backend, router
+from hypermix_fast.ops.checks import check_indices, has_values
 from hypermix_fast.ops.derivatives import Gradients, differentiable, gradient_buffers
 from hypermix_fast.ops.fused import launcher
 from hypermix_fast.ops.precision import cast, widen
@@ -15,7 +15,7 @@ from hypermix_fast.ops.rows import sum_rows
 
 Pair = tuple[Tensor, Tensor]
 
-_check = signature(x="E P ...", y="E P N", first="E M: index", second="E M: index", lam="E M")
+_route = router(x="E P ...", y="E P N", first="E M: index", second="E M: index", lam="E M")
 _PAIRS = "Tensor first, Tensor second"
 _launch = launcher(
     "episode_mixup.forward", f"Tensor x, Tensor y, {_PAIRS}, Tensor lam, Tensor(a!) x_out, Tensor(b!) y_out"
@@ -42,10 +42,10 @@ def episode_mixup(
     Returns:
         The mixed samples [E, M, ...] and labels [E, M, N], in the dtypes of x and y.
     """
-    _check(x, y, first, second, lam)
+    route = _route(backend, x, y, first, second, lam)
     check_indices("first", first, x.shape[1])
     check_indices("second", second, x.shape[1])
-    if use_triton(backend, x, y, lam):
+    if route == "kernel":
         return _fused(x, y, lam, first, second)
     return (_on_cpu if has_values(x) and not lam.requires_grad else _formula)(x, y, lam, first, second)
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from hypermix_fast.common.errors import check_choice
-from hypermix_fast.ops.checks import has_values
 from hypermix_fast.ops.derivatives import transformed
 from hypermix_fast.ops.precision import cast, in_full_precision, widen
 
@@ -31,11 +30,14 @@ def normalize_weights(weights: Tensor) -> Tensor:
         A tensor of the same shape and dtype.
     """
     directions, bias = widen(weights).split_with_sizes([weights.shape[-1] - 1, 1], -1)
+    return cast(torch.cat([directions / weight_norms(directions), bias], -1), weights.dtype)
+
+
+def weight_norms(directions: Tensor) -> Tensor:
+    """[..., D] -> [..., 1], at least `MIN_NORM`."""
     if directions.requires_grad or transformed():  # vector_norm's second derivative is NaN for a zero row
-        norm = (directions * directions).sum(-1, keepdim=True).clamp_min(MIN_NORM**2).sqrt()
-    else:
-        norm = torch.linalg.vector_norm(directions, dim=-1, keepdim=True).clamp_min(MIN_NORM)
-    return cast(torch.cat([directions / norm, bias], -1), weights.dtype)
+        return directions.square().sum(-1, keepdim=True).clamp_min(MIN_NORM**2).sqrt()
+    return torch.linalg.vector_norm(directions, dim=-1, keepdim=True).clamp_min(MIN_NORM)
 
 
 def class_logits(features: Tensor, weights: Tensor) -> Tensor:
@@ -87,11 +89,11 @@ def top_probability(logits: Tensor) -> tuple[Tensor, Tensor]:
     if logits.dtype is not torch.float32:
         logits = widen(logits)
     prediction, axis = logits.argmax(-1), -1
-    if has_values(logits) and logits.size(-1) < _FEW_WAYS:
+    differentiated = logits.requires_grad or transformed()
+    if logits.is_cpu and not torch.compiler.is_compiling() and logits.size(-1) < _FEW_WAYS:
         logits, axis = logits.movedim(-1, 0), 0  # vectors then run along the rows, which are many
     probabilities = logits.softmax(axis)
     # amax is faster, but would share a tie's gradient among its classes.
-    differentiated = logits.requires_grad or transformed()
     return probabilities.max(axis)[0] if differentiated else probabilities.amax(axis), prediction
 
 

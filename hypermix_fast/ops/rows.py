@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hypermix_fast.ops.checks import has_values
+from hypermix_fast.ops.checks import known_positive
 from hypermix_fast.ops.derivatives import transformed
 
 
@@ -19,8 +19,8 @@ def clear_padding(samples: Tensor, labels: Tensor) -> Tensor:
     # An exported model gathers its samples from real images, so it need not pay for this pass.
     if torch.compiler.is_exporting():
         return samples
-    weight = labels.sum(2, keepdim=True)
-    if has_values(weight) and weight.all():
+    weight = labels.sum(2, True)
+    if known_positive(weight):
         return samples
     # The derivative with respect to a label of zero depends on the sample, so finite values then stay.
     filler = samples.nan_to_num(0, 0, 0) if labels.requires_grad or transformed() else 0

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from hypermix_fast.common.errors import check_choice
-from hypermix_fast.ops.backend import Backend, use_triton
-from hypermix_fast.ops.checks import signature
+from hypermix_fast.ops import rules
+from hypermix_fast.ops.backend import Backend, router
 from hypermix_fast.ops.derivatives import Gradients, differentiable, gradient_buffers
 from hypermix_fast.ops.fused import launcher, score_buffers
 from hypermix_fast.ops.logits import SCORES, Score, class_logits, score_logits
+from hypermix_fast.ops.softmax_max import fused_scores
 
-_check = signature(features="E Q D", weights="E N>0 D+1")
+_route = router(rules.score_queries, features="E Q D", weights="E N>0 D+1")
 _launch = launcher(
     "score_queries.forward",
     "Tensor features, Tensor weights, str score, "
@@ -41,9 +42,11 @@ def score_queries(
         The score [E, Q] in float32 or wider, where higher means more likely known, and the prediction
         [E, Q] in int64.
     """
-    _check(features, weights)
+    route = _route(backend, features, weights)
     check_choice("score", score, SCORES)
-    return (_fused if use_triton(backend, features, weights) else _formula)(features, weights, score)
+    if route == "matmul":
+        return fused_scores(class_logits(features, weights), score)
+    return (_fused if route == "kernel" else _formula)(features, weights, score)
 
 
 def _formula(features: Tensor, weights: Tensor, score: Score) -> tuple[Tensor, Tensor]:

@@ -5,15 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hypermix_fast.ops.backend import Backend, use_triton
-from hypermix_fast.ops.checks import signature
+from hypermix_fast.ops.backend import Backend, router
 from hypermix_fast.ops.derivatives import Gradients, differentiable, gradient_buffers
 from hypermix_fast.ops.fused import launcher, score_buffers
-from hypermix_fast.ops.logits import top_probability
+from hypermix_fast.ops.logits import Score, score_logits, top_probability
 
-_check = signature(logits="... N>0")
-_launch = launcher("softmax_max.forward", "Tensor logits, Tensor(a!) top, Tensor(b!) prediction")
-_launch_backward = launcher("softmax_max.backward", "Tensor logits, Tensor grad, Tensor(a!) out")
+_route = router(logits="... N>0")
+_launch = launcher("softmax_max.forward", "Tensor logits, str score, Tensor(a!) top, Tensor(b!) prediction")
+_launch_backward = launcher("softmax_max.backward", "Tensor logits, str score, Tensor grad, Tensor(a!) out")
 
 
 def softmax_max(logits: Tensor, *, backend: Backend = "auto") -> tuple[Tensor, Tensor]:
@@ -30,20 +29,19 @@ def softmax_max(logits: Tensor, *, backend: Backend = "auto") -> tuple[Tensor, T
     common = backend == "auto" and type(logits) is Tensor and logits.is_cpu and logits.dtype is torch.float32
     if common and logits.ndim and logits.numel():
         return top_probability(logits)
-    _check(logits)
-    return (_fused if use_triton(backend, logits) else top_probability)(logits)
+    return fused_scores(logits, "msp") if _route(backend, logits) == "kernel" else top_probability(logits)
 
 
-def _forward(ctx: Any, logits: Tensor) -> tuple[tuple[Tensor, Tensor], list[Tensor]]:
+def _forward(ctx: Any, logits: Tensor, score: Score) -> tuple[tuple[Tensor, Tensor], list[Tensor]]:
     results = score_buffers(logits, logits.shape[:-1])
-    _launch(logits, *results)
+    _launch(logits, score, *results)
     return results, []
 
 
-def _backward(ctx: Any, grad: Tensor, _: None, logits: Tensor) -> Gradients:
+def _backward(ctx: Any, grad: Tensor, _: None, logits: Tensor, score: Score) -> Gradients:
     grads = gradient_buffers(ctx, logits)
-    _launch_backward(logits, grad, *grads)
+    _launch_backward(logits, score, grad, *grads)
     return grads
 
 
-_fused = differentiable(top_probability, _forward, _backward, tensors=1)
+fused_scores = differentiable(score_logits, _forward, _backward, tensors=1)

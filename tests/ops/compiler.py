@@ -38,6 +38,9 @@ class Case:
     versions: tuple[int, ...] = (90,)
     asserts: bool = False  # whether the first checks its indices on the device
     vector_stores: bool = False  # whether the first must have 16-byte stores
+    tensor_cores: tuple[str, ...] = ()  # the kernels that must use them; no other may
+    prefetches: tuple[str, ...] = ()  # the kernels that must copy their tiles asynchronously
+    episodes: int = EPISODES
 
 
 def empty(*shape, dtype=torch.float32):
@@ -48,8 +51,9 @@ def indices(*shape):
     return empty(*shape, dtype=torch.int64)
 
 
-def both_ways(op, *inputs, **options):
-    sources = [x.requires_grad_() for x in inputs if x.is_floating_point()]
+def both_ways(op, *inputs, constant=(), **options):
+    floats = [x for place, x in enumerate(inputs) if x.is_floating_point() and place not in constant]
+    sources = [x.requires_grad_() for x in floats]
     outputs = op(*inputs, backend="triton", **options)
     outputs = [out for out in (outputs if isinstance(outputs, tuple) else [outputs]) if out.requires_grad]
     torch.autograd.grad(outputs, sources, [torch.empty_like(out) for out in outputs])
@@ -61,10 +65,18 @@ def mixup(episodes, pool=25, row=(3, 224, 224), ways=5, dtype=torch.float32, ord
     both_ways(ops.episode_mixup, x, empty(episodes, pool, ways), *pairs)
 
 
-def aggregate(episodes, samples=25, width=641, ways=5, dtype=torch.float32):
-    both_ways(
-        ops.aggregate_codes, empty(episodes, samples, width, dtype=dtype), empty(episodes, samples, ways)
-    )
+def aggregate(
+    episodes, samples=25, width=641, ways=5, dtype=torch.float32, labels=torch.float32, constant=()
+):
+    inputs = empty(episodes, samples, width, dtype=dtype), empty(episodes, samples, ways, dtype=labels)
+    both_ways(ops.aggregate_codes, *inputs, constant=constant)
+
+
+def loss(episodes, ways=5, count=20, width=640, dtype=torch.float32, options=False):
+    """`options` adds normalising, the unknown class and gradients for the labels."""
+    support = empty(episodes, 5 * ways, width + 1, dtype=dtype), empty(episodes, 5 * ways, ways)
+    asked = empty(episodes, count, width, dtype=dtype), empty(episodes, count, ways + options)
+    both_ways(ops.episode_loss, *support, *asked, normalize=options, constant=() if options else (1, 3))
 
 
 def softmax(episodes, ways=5, dtype=torch.float32):
@@ -93,10 +105,13 @@ def augmented(rows, size=32, pairs=(), dtype=torch.float32, reflect=False):
 
 BF16, FP16 = torch.bfloat16, torch.float16
 MIXUP = [f"episode_mixup_{name}" for name in ("forward", "grad_rows", "grad_rows", "grad_lam")]
-AGGREGATE = [f"aggregate_codes_{name}" for name in ("forward", "grad_codes", "grad_labels")]
+AGGREGATE = [f"aggregate_codes_{name}" for name in ("forward", "backward")]
 SOFTMAX = ["softmax_max_forward", "softmax_max_backward"]
 QUERIES = ["score_queries_forward", "score_queries_backward"]
 GATHERED = ["score_episodes_forward"]
+LOSS = [AGGREGATE[0], "episode_loss_forward", "episode_loss_grad_queries", AGGREGATE[1]]
+ALIGN, WEIGHTS = "score_queries_align", "score_episodes_weights"
+SHARED_OUT = ["score_queries_logits", SOFTMAX[0]]
 AUGMENTED = ["augment_images_forward"]
 
 CASES = {
@@ -105,25 +120,87 @@ CASES = {
     "mixup channels-last": Case(partial(mixup, row=(32, 32, 3), order=(4, 2, 3), dtype=FP16), MIXUP),
     "mixup ones": Case(partial(mixup, pool=1, row=(1, 1, 1), ways=1), MIXUP),
     "aggregate": Case(aggregate, AGGREGATE, 0, VERSIONS),
-    "aggregate bf16 aligned": Case(partial(aggregate, width=640, ways=1000, dtype=BF16), AGGREGATE, 3),
+    "aggregate bf16 aligned": Case(partial(aggregate, width=640, dtype=BF16), AGGREGATE, 2),
     "aggregate ones": Case(partial(aggregate, samples=1, width=1, ways=1, dtype=FP16), AGGREGATE),
     "softmax": Case(softmax, SOFTMAX, 0, VERSIONS),
     "softmax bf16 aligned": Case(partial(softmax, ways=64, dtype=BF16), SOFTMAX, 2),
     "softmax fp16 1000 ways": Case(partial(softmax, ways=1000, dtype=FP16), SOFTMAX),
     "softmax ones": Case(partial(softmax, ways=1), SOFTMAX),
     "queries": Case(queries, QUERIES, 2, VERSIONS),
-    "queries bf16": Case(partial(queries, score="top_logit", dtype=BF16), QUERIES, 2),
-    "queries odd": Case(partial(queries, score="log_odds", width=333, ways=1000, grad=False), QUERIES[:1]),
-    "queries ones": Case(partial(queries, score="log_odds", count=1, width=1, ways=1, dtype=FP16), QUERIES),
+    "queries odd": Case(partial(queries, score="log_odds", width=333, ways=7, grad=False), QUERIES[:1]),
+    "queries ones": Case(
+        partial(queries, score="log_odds", count=1, width=1, ways=1, dtype=FP16), QUERIES, episodes=4
+    ),
     "episodes": Case(gathered, GATHERED, 1, VERSIONS, asserts=True),
     "episodes bf16 padded": Case(partial(gathered, score="msp", pad=15, dtype=BF16), GATHERED, 1),
-    "episodes odd": Case(partial(gathered, score="log_odds", shape=(1000, 50, 77), width=333), GATHERED),
+    "episodes odd": Case(partial(gathered, score="log_odds", shape=(23, 50, 77), width=333), GATHERED),
     "episodes ones": Case(partial(gathered, shape=(1, 1, 1), width=1, dtype=FP16), GATHERED),
     "augment": Case(augmented, AUGMENTED, 0, VERSIONS, asserts=True, vector_stores=True),
     "augment bf16 pairs": Case(
         partial(augmented, size=84, pairs=(2,), dtype=BF16, reflect=True), AUGMENTED, vector_stores=True
     ),
     "augment ones": Case(partial(augmented, size=1, dtype=FP16), AUGMENTED),
+    "mixup small": Case(partial(mixup, row=(3, 32, 32)), MIXUP, 2, episodes=4),
+    "aggregate small": Case(aggregate, AGGREGATE, episodes=4),
+    "augment small": Case(augmented, AUGMENTED, episodes=64),
+    "loss": Case(loss, LOSS, 0, VERSIONS),
+    "loss ones": Case(partial(loss, ways=1, count=1, width=1, options=True), LOSS, episodes=4),
+    "loss bf16 options": Case(partial(loss, dtype=BF16, options=True), LOSS, episodes=4),
+}
+
+
+def on_tensor_cores(run, kernels, episodes=EPISODES, versions=(90,), prefetches=None, **sizes):
+    products = tuple({*kernels} - {ALIGN, WEIGHTS, *SOFTMAX})
+    needs = {"tensor_cores": products, "prefetches": products if prefetches is None else prefetches}
+    return Case(partial(run, **sizes), kernels, 0, versions, episodes=episodes, **needs)
+
+
+WIDE = {"count": 400, "width": 768}
+ALIGNED = [ALIGN, *SHARED_OUT, SOFTMAX[1], ALIGN, QUERIES[1]]
+CASES |= {
+    "queries bf16": on_tensor_cores(queries, QUERIES[:1], dtype=BF16, grad=False),
+    "queries 20 ways": on_tensor_cores(
+        queries, [ALIGN, QUERIES[0]], ways=20, count=100, width=384, grad=False
+    ),
+    "queries 32 ways": on_tensor_cores(queries, [ALIGN, QUERIES[0], ALIGN, QUERIES[1]], ways=32, **WIDE),
+    "queries bf16 30 ways": on_tensor_cores(
+        queries, [ALIGN, QUERIES[0], ALIGN, QUERIES[1]], ways=30, dtype=BF16, **WIDE
+    ),
+    "episodes bf16 30 ways": on_tensor_cores(
+        gathered, [WEIGHTS, QUERIES[0]], 64, shape=(30, 5, 400), dtype=BF16
+    ),
+    "queries 100 ways": on_tensor_cores(queries, ALIGNED, versions=(86, *VERSIONS), ways=100, **WIDE),
+    "queries bf16 100 ways": on_tensor_cores(
+        queries, ALIGNED, versions=(86, *VERSIONS), ways=100, dtype=BF16, **WIDE
+    ),
+    "queries 1000 ways": on_tensor_cores(
+        queries, [ALIGN, *SHARED_OUT], 1, (86, 90), ways=1000, grad=False, **WIDE
+    ),
+    "queries fp16 odd": on_tensor_cores(queries, ALIGNED, prefetches=(), ways=333, width=333, dtype=FP16),
+    # Rows of 769 half-precision codes cannot be copied asynchronously, which takes 4 bytes at least.
+    "aggregate bf16 100 ways": on_tensor_cores(
+        aggregate,
+        AGGREGATE,
+        prefetches=(),
+        samples=500,
+        width=769,
+        ways=100,
+        dtype=BF16,
+        labels=BF16,
+        constant=[1],
+    ),
+    "aggregate 100 ways": on_tensor_cores(
+        aggregate, AGGREGATE, versions=(86, 90), samples=500, width=769, ways=100
+    ),
+    "episodes 100 ways": on_tensor_cores(
+        gathered, [WEIGHTS, *SHARED_OUT], 64, shape=(100, 5, 400), width=768
+    ),
+    "episodes bf16 1000 ways": on_tensor_cores(
+        gathered, [WEIGHTS, *SHARED_OUT], 1, shape=(1000, 5, 400), width=768, dtype=BF16
+    ),
+    "loss bf16 100 ways": on_tensor_cores(loss, LOSS, versions=(86, 90), ways=100, dtype=BF16, **WIDE),
+    "loss 33 ways ones": on_tensor_cores(loss, LOSS, 4, prefetches=(), ways=33, count=1, width=1, dtype=FP16),
+    "loss 100 ways options": on_tensor_cores(loss, LOSS, ways=100, options=True, **WIDE),
 }
 
 
@@ -165,7 +242,10 @@ def describe(compiled, grid):
         "loads": accesses("ld", ptx),
         "stores": accesses("st", ptx),
         "shuffles": ptx.count("shfl.sync"),
-        "tf32": "tf32" in ptx,
+        "tensor_cores": len(re.findall(r"\b(wgmma\.mma_async|mma\.sync|tcgen05\.mma)", ptx)),
+        "async_copies": len(re.findall(r"cp\.async\.c[ag]", ptx)),
+        # One TF32 product in place of three would lose 13 bits.
+        "rounds_to_tf32": bool(re.search(r"inputPrecision = tf32 : tensor<\S+xf32>", compiled.asm["ttir"])),
         "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
         "asserts": "__assertfail" in ptx,
     }
@@ -196,12 +276,14 @@ def record_launches(sm, run):
 
 def report(sm, case):
     with TorchWork() as work:
-        launches = record_launches(sm, partial(case.run, EPISODES))
-    fewer = [launch for count in (1, 3, 16) for launch in record_launches(sm, partial(case.run, count))]
+        launches = record_launches(sm, partial(case.run, case.episodes))
+    # Triton compiles apart for 1 and for multiples of 16. Launch settings differ for small and large batches.
+    counts = (70_001, 2**16) if case.episodes == EPISODES else (1, 3, 16)
+    others = [launch for count in counts for launch in record_launches(sm, partial(case.run, count))]
     return {
         "launches": [describe(*launch) for launch in launches],
         "torch_ops": work.names,
-        "recompiles": len({code.hash for code, _ in fewer} - {code.hash for code, _ in launches}),
+        "recompiles": len({code.hash for code, _ in others} - {code.hash for code, _ in launches}),
     }
 
 

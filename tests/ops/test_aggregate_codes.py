@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hypermix_fast.ops import aggregate_codes
-from tests.ops.cases import BACKENDS, OPS
+from tests.ops.cases import BACKENDS, OPS, assert_matches
 
 OP = OPS["aggregate_codes"]
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
@@ -52,3 +52,24 @@ def test_nan_labels_reach_their_class_alone(backend, device):
     labels[1, 2, 0] = torch.nan
     spoiled = aggregate_codes(codes, labels, backend=backend).isnan().all(-1)
     assert spoiled.tolist() == [[False] * 3, [True, False, False]]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("ways", [3, 33])
+@pytest.mark.parametrize("filler", [torch.nan, torch.inf])
+def test_what_a_padding_row_holds_changes_nothing(filler, ways, backend, device):
+    codes, labels = OP.inputs(device, ways=ways)
+    labels[0, 1] = labels[1, 3] = labels[1, :, 2] = 0
+    real = labels.any(2)
+    spoiled = codes.masked_fill(~real[..., None], filler)
+    assert_matches(OP.run([spoiled, labels], backend, [0]), OP.expect([codes, labels], [0]))
+    found, expected = OP.run([spoiled, labels], backend)[1][1], OP.check([codes, labels], backend)[1][1]
+    assert found.isfinite().all()
+    torch.testing.assert_close(found[real], expected[real])
+
+
+def test_nan_in_a_real_row_reaches_its_classes(backend, device):
+    codes, labels = OP.inputs(device)
+    codes[1, 2, 5] = torch.nan
+    spoiled = aggregate_codes(codes, labels, backend=backend).isnan()
+    assert spoiled[1, :, 5].all() and spoiled.sum() == 3

@@ -9,10 +9,11 @@ import triton
 
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.kernels.launch import launch
+from hypermix_fast.kernels.plans import plan
 from hypermix_fast.ops import backend, softmax_max
 from tests.ops.cases import OPS, as_tuple, differentiate
 
-ON_A_GPU = SimpleNamespace(is_cuda=True, device=torch.device("cuda", 0), dtype=torch.float32)
+ON_A_GPU = SimpleNamespace(device=torch.device("cuda", 0), dtype=torch.float32)
 
 
 @pytest.fixture
@@ -74,8 +75,10 @@ def test_triton_refuses_float64(device):
 
 def test_a_kernel_is_launched_under_its_tensors_device():
     calls = mock.MagicMock()
+    calls.kernel.return_value = None
+    (step,), _ = plan(lambda: [launch({(7,): calls.kernel}, 7)], torch.device("cuda", 1))
     with mock.patch.object(torch.cuda, "device", calls.device):
-        launch({(7,): calls.kernel}, torch.device("cuda", 1), 7)
+        step.start([], [])
     assert [name for name, *_ in calls.mock_calls] == [
         "device",
         "device().__enter__",

@@ -37,7 +37,7 @@ zeros = torch.zeros
         (lambda: ops.score_logits(zeros(3), "best"), "score must be one of"),
         (lambda: ops.softmax_max(zeros(())), "logits must have shape [..., N]"),
         (lambda: ops.softmax_max([1.0, 2.0]), "logits must be torch tensors, not list"),
-        (lambda: ops.softmax_max(zeros(3).numpy()), "logits must be a tensor of"),
+        (lambda: ops.softmax_max(zeros(3).numpy()), "logits must be torch tensors, not ndarray"),
         (lambda: ops.softmax_max(zeros(3), backend="cuda"), "backend must be one of"),
         (
             lambda: ops.episode_mixup(zeros(1, 2), zeros(1, 2, 3), *[zeros(1, 4)] * 3),

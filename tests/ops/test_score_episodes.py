@@ -76,6 +76,6 @@ def test_chunks_and_blocks_of_the_formula(episodes, device, monkeypatch):
     module = import_module("hypermix_fast.ops.score_episodes")
     monkeypatch.setattr(module, "_BLOCK_BYTES", 500)
     monkeypatch.setattr(module, "_CHUNK_BYTES", 600 // torch.get_num_threads())
-    monkeypatch.setattr(module, "_LARGE_CHUNK_BYTES", 600)
+    monkeypatch.setattr(module, "_LARGE_BYTES", 600)
     outputs, _ = OP.check(OP.inputs(device, episodes=episodes, images=500), "torch", normalize=True)
     assert all(output.is_contiguous() for output in outputs)
