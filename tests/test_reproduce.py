@@ -102,7 +102,7 @@ def test_gains_are_paired():
         "Default model": 0.06,
     }
     cells = {
-        row: {"5 shots": dict.fromkeys(("accuracy", "auroc", "fpr90"), noise + gain)}
+        row: {"5 shots": dict.fromkeys(("accuracy", "auroc"), noise + gain) | {"fpr90": {}}}
         for row, gain in rows.items()
     }
     gains = [entry.get("auroc") for entry in summarise(cells, None)["ablation"]]
