@@ -1,1 +1,1 @@
-"""Labelling images from one support set. Nothing here needs torch."""
+"""Labelling images from one support set, as one of its classes or as unknown. Nothing here needs torch."""

@@ -132,7 +132,6 @@ class FewShotClassifier:
             support: The new images, as `fit` takes them. Only they are embedded.
             labels: Their labels, as `fit` takes them.
         """
-        self._state  # noqa: B018  An unfitted classifier is refused before the long work.
         more = self._embed(support, labels)
         return self._change(lambda examples: examples.joined(more))
 

@@ -1,12 +1,13 @@
 """The work of the predict command, from its paths to its lines of output."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from hypermix_fast.common.errors import InputError, printable
 from hypermix_fast.common.progress import note, track
-from hypermix_fast.data import Failure, ImageSet, find_images, open_support
+from hypermix_fast.data import Failure, ImageSet, ImageSource, each_image, open_support
 from hypermix_fast.data.images.reading import is_path
 from hypermix_fast.prediction.classifier import FewShotClassifier, Prediction
 from hypermix_fast.prediction.contact_sheet import ContactSheet, check_sheet_path
@@ -34,7 +35,7 @@ def prepare_classifier(
         raise InputError("--threshold cannot go with --known, which calibrates one: give only one of them")
     if unknown and not known:
         raise InputError("--unknown needs --known too: further images of your classes")
-    find_images(filter(None, (known, unknown)))
+    _images(filter(None, (known, unknown)))
     if support:
         images = open_support(support)
         _check_apart(images, support, queries)
@@ -65,7 +66,7 @@ def count_queries(paths: list[Path], report: Path | None) -> int:
         if report.suffix.lower() not in (".html", ".htm"):
             raise InputError(f"--report takes a file whose name ends in .html, not {report}")
         check_sheet_path(report)
-    return sum(1 for _ in find_images(paths))
+    return sum(1 for _ in _images(paths))
 
 
 def print_predictions(
@@ -83,7 +84,7 @@ def print_predictions(
     def predictions() -> Iterator[Prediction]:
         # On a terminal the rows themselves show progress.
         with track("Labelling", total, not sys.stdout.isatty()) as advance:
-            for prediction in classifier.stream(find_images(paths), on_error=complain):
+            for prediction in classifier.stream(_images(paths), on_error=complain):
                 sheet.add(prediction)
                 yield prediction
                 advance(1)
@@ -97,11 +98,16 @@ def print_predictions(
     return failed
 
 
+def _images(paths: Iterable[Path]) -> Iterator[ImageSource]:
+    """The images of files, folders, archives and lists. A path that does not exist is refused at once."""
+    return chain(*map(each_image, paths))
+
+
 def _check_apart(images: ImageSet, support: Path, queries: list[Path]) -> None:
     """A `--support` one level too high makes the folder of queries one of the classes."""
     own = {Path(source).resolve() for source in images.sources() if is_path(source)}
     for path in queries:
-        if all(file.resolve() in own for file in find_images(path)):
+        if all(is_path(image) and Path(image).resolve() in own for image in each_image(path)):
             raise InputError(
                 f"{path} is part of the support set {support}, so it would be matched with itself: give "
                 "--support the folder that holds only your class folders, and label other images"

@@ -4,6 +4,7 @@ Such a set is too small, or the model trained on its images. Only quantiles and 
 variance are stored, so a model holds no single image's features.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -91,7 +92,7 @@ def looks_like_validation(support: Support) -> bool:
     if not second.any():
         return True
     known = support.held_out([support.places == 0], [second])
-    return abs(_distance(support, known, np.array([1]))) <= 0.4 + 2 / float(np.sqrt(len(known)))
+    return abs(_distance(support, known, np.array([1]))) <= 0.4 + 2 / math.sqrt(len(known))
 
 
 def is_other_kind(support: Support) -> bool:
@@ -100,13 +101,13 @@ def is_other_kind(support: Support) -> bool:
     if "mean" in stored:  # Format 1 has none.
         variance = np.array(stored["variance"]) + 1e-3 * np.mean(stored["variance"])
         away = np.mean(np.square(support.features.mean(0) - stored["mean"]) / variance.clip(1e-30))
-        if away > 0.19 + 2 / support.ways**1.5 + 1 / stored[VALIDATION][-1]["ways"]:
+        if away > 0.19 + 4.5 / support.ways**2 + 1 / stored[VALIDATION][-1]["ways"]:
             return True
     if support.ways < 2 + (support.score != "top_logit"):
         return False
     # Against the other classes, a class's images are unknowns, and should score below known images.
     asked = support.labels == np.arange(min(support.ways, _TESTED_CLASSES))[:, None]
-    return _distance(support, support.held_out(~asked, asked), support.sizes) > 1.5 / len(asked) ** 0.5
+    return _distance(support, support.held_out(~asked, asked), support.sizes) > 1.5 / math.sqrt(len(asked))
 
 
 def _on_line(wanted: Floats, points: Floats, values: Floats) -> Floats:

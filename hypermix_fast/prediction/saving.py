@@ -69,9 +69,9 @@ def read_classifier(folder: StrPath) -> tuple[dict[str, Any], dict[str, Any]]:
         raise InputError(f"{folder} is not a saved classifier: it has no {EXAMPLES}")
     with path.open("rb") as stream:
         try:
+            if zipfile.ZipFile(stream).testzip():
+                raise zipfile.BadZipFile("a checksum is wrong")
             with np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
-                if file.zip.testzip():
-                    raise zipfile.BadZipFile("a checksum is wrong")
                 config = check_header(json.loads(file["config"].tobytes()), path, "classifier")
                 names = _ARRAYS + (_ARRAYS_SINCE_FORMAT_2 if config["format"] > 1 else ())
                 return config, {name: file[name] for name in names}

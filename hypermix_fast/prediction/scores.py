@@ -12,11 +12,11 @@ _TAIL = 0.5
 
 
 class Scores(NamedTuple):
-    """`weights` sum to 1. `count` is how many independent scores of equal weight the sample is worth."""
+    """`weights` sum to 1. `size` is how many independent scores of equal weight the sample is worth."""
 
     values: Floats
     weights: Floats
-    count: float
+    size: float
 
     @staticmethod
     def of(values: Floats) -> "Scores":
@@ -28,7 +28,7 @@ class Scores(NamedTuple):
         return Scores(
             np.concatenate([self.values, other.values]),
             np.concatenate([(1 - share) * self.weights, share * other.weights]),
-            1 / ((1 - share) ** 2 / self.count + share**2 / other.count),
+            1 / ((1 - share) ** 2 / self.size + share**2 / other.size),
         )
 
     def threshold(self, keep: float) -> float:
@@ -39,7 +39,7 @@ class Scores(NamedTuple):
         """
         order = np.argsort(self.values)
         values, weights = self.values[order].astype(np.float64), self.weights[order]
-        below = ((np.cumsum(weights) - weights / 2) * self.count + 0.5) / (self.count + 1)
+        below = ((np.cumsum(weights) - weights / 2) * self.size + 0.5) / (self.size + 1)
         beyond = max(0.0, np.log(below[0] / (1 - keep))) - max(0.0, np.log((1 - below[-1]) / keep))
         deviation = np.sqrt(weights @ np.square(values - weights @ values))
         return float(np.interp(1 - keep, below, values) - _TAIL * deviation * beyond)

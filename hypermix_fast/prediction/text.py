@@ -1,4 +1,4 @@
-"""Predictions as lines of a table, JSON or CSV. Users' names stay text in each."""
+"""Predictions as lines of a table, JSON or CSV. No file or class name can act as a command or formula."""
 
 import csv
 import io

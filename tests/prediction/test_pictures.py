@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits, load_sample_images
 
 import hypermix_fast as hm
 from hypermix_fast import FewShotClassifier, InputError
-from hypermix_fast.data.images.identity import hash_pictures, hashes_to_text
+from hypermix_fast.data.images.identity import group_copies, hash_pictures, hashes_to_text
 
 SIDE = 96
 PHOTOS = load_sample_images().images
@@ -75,7 +75,8 @@ def test_similar_but_different_pictures_all_count(model):
 def test_a_fixed_camera_does_not_make_every_picture_one(model):
     images = np.stack([shot(0, 7)] * 8)
     for row, image in enumerate(images):
-        image[8 * row : 8 * row + 6, 40:46] = 255 * (row % 2)
+        image[8 * row : 8 * row + 3, 40:43] = 255 * (row % 2)
+    assert not group_copies(hash_pictures(images, bursts=True)).any()
     assert len(FewShotClassifier(model).fit(images, ["dent", "spot"] * 4).support.labels) == 8
 
 
