@@ -14,7 +14,9 @@ from hypermix_fast.common.errors import InputError
 
 def predict(
     model: Model,
-    paths: Annotated[list[Path], Argument(metavar="PATHS...", help="Images, folders, archives or CSV lists.")],
+    paths: Annotated[
+        list[Path], Argument(metavar="PATHS...", help="Images, folders, archives or CSV lists.")
+    ],
     support: Annotated[
         Path | None,
         Option(metavar="DIR", help="A folder of images for each class. A saved classifier needs none."),
