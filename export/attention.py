@@ -51,13 +51,12 @@ def _fuse(editor: Editor, merge: NodeProto) -> bool:
     """Replace the Reshape that merges the heads of softmax(Q K^T) V, if it is one."""
     chain = [merge]
     for op in ("Transpose", "MatMul", "Softmax"):
-        if (node := editor.producers.get(chain[-1].input[0])) is None or node.op_type != op:
+        if not (node := editor.made_by(chain[-1].input[0], op)):
             return False
         chain.append(node)
     _, transpose, mix, softmax = chain
     scale, scores = _unscaled(editor, softmax.input[0])
-    product = editor.producers.get(scores)
-    if product is None or product.op_type != "MatMul":
+    if not (product := editor.made_by(scores, "MatMul")):
         return False
     if attributes(transpose)["perm"] != [0, 2, 1, 3] or attributes(softmax).get("axis", -1) not in (-1, 3):
         return False

@@ -32,6 +32,11 @@ class Editor:
     def array(self, name: str) -> NDArray[Any]:
         return numpy_helper.to_array(self.constants[name])
 
+    def made_by(self, name: str, op: str) -> NodeProto | None:
+        """The node that computes a value, if it is of this type."""
+        node = self.producers.get(name)
+        return node if node and node.op_type == op else None
+
     def has_fixed_weights(self, node: NodeProto) -> bool:
         """Whether every input but the first is a constant."""
         return all(name in self.constants for name in node.input[1:] if name)
@@ -42,10 +47,10 @@ class Editor:
 
     def linear(self, name: str) -> tuple[str, NDArray[Any], NDArray[Any]] | None:
         """If a value is `x @ weight + bias` with constant weights: the name of x, the weight and the bias."""
-        node, bias = self.producers.get(name), None
-        if node and node.op_type == "Add" and self.has_fixed_weights(node):
-            node, bias = self.producers.get(node.input[0]), self.array(node.input[1])
-        if not node or node.op_type != "MatMul" or not self.has_fixed_weights(node):
+        bias = None
+        if (add := self.made_by(name, "Add")) and self.has_fixed_weights(add):
+            name, bias = add.input[0], self.array(add.input[1])
+        if not (node := self.made_by(name, "MatMul")) or not self.has_fixed_weights(node):
             return None
         weight = self.array(node.input[1])
         bias = np.zeros(weight.shape[-1], weight.dtype) if bias is None else bias

@@ -1,5 +1,6 @@
 """The images on which an export is calibrated and checked."""
 
+from collections.abc import Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any
 
@@ -21,22 +22,26 @@ def check_images(size: int) -> Pixels:
 
 def calibration_images(data: Any, resize: int | Resize) -> tuple[Pixels, Pixels]:
     """Images to calibrate on, and others to check on, from the training split or from unlabelled images."""
-    try:
-        images = open_split(data, "train")
-    except InputError:
-        sources: Any = each_image(data)
-        if is_path(data):
-            sources = list(sources)
-        if hasattr(sources, "__len__"):
-            chosen = [sources[row] for row in _draw(len(sources))]
-        else:  # A stream may be endless, so its first images are used.
-            first = read_images(islice(sources, CALIBRATION_IMAGES + HELD_OUT_IMAGES), resize)
-            chosen = list(first[_draw(len(first))])
-        pixels = read_images(chosen, resize)
-    else:
-        pixels = images.load(_draw(len(images)), resize)
+    pixels = _sample(data, resize)
     held = min(HELD_OUT_IMAGES, max(len(pixels) // 5, MIN_IMAGES // 2))
     return pixels[held:], pixels[:held]
+
+
+def _sample(data: Any, resize: int | Resize) -> Pixels:
+    try:
+        images = None if isinstance(data, Iterator) else open_split(data, "train")
+    except InputError:
+        if isinstance(data, Mapping):
+            raise
+        images = None
+    if images is not None:
+        return images.load(_draw(len(images)), resize)
+    sources: Any = list(each_image(data)) if is_path(data) else each_image(data)
+    if isinstance(sources, Sized):
+        return read_images([sources[row] for row in _draw(len(sources))], resize)  # type: ignore[index]
+    # A stream may be endless, so its first images are used.
+    first = read_images(islice(sources, CALIBRATION_IMAGES + HELD_OUT_IMAGES), resize)
+    return first[_draw(len(first))]
 
 
 def _draw(count: int) -> list[int]:

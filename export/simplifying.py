@@ -1,5 +1,7 @@
 """Speeding up a traced backbone without changing what it computes."""
 
+import copy
+
 import numpy as np
 from onnx import ModelProto, NodeProto
 
@@ -7,6 +9,7 @@ from hypermix_fast.export.editing import Editor, attributes
 
 
 def simplify(model: ModelProto) -> ModelProto:
+    model = _without_empty_masks(model)
     editor = Editor(model, "simple")
     rules = {"BatchNormalization": _fold_batch_norm, "Sub": _widen_colours, "Div": _widen_colours}
     rules["Mul"] = _fold_scale
@@ -14,6 +17,32 @@ def simplify(model: ModelProto) -> ModelProto:
         if node.op_type not in rules or not rules[node.op_type](editor, node):
             editor.keep(node)
     return editor.finish()
+
+
+def _without_empty_masks(model: ModelProto) -> ModelProto:
+    """While it is traced, transformers adds an attention mask that hides nothing. Drop it and its NaN guard."""
+    editor = Editor(model, "unmasked")
+    same: dict[str, str] = {}
+    for node in model.graph.node:
+        softmax = editor.made_by(node.input[2], "Softmax") if node.op_type == "Where" else None
+        guard = softmax and editor.made_by(node.input[0], "IsNaN")
+        if node.op_type == "Add" and _hides_nothing(editor, node.input[1]):
+            same[node.output[0]] = node.input[0]
+        elif softmax and guard and guard.input == softmax.output and softmax.input[0] in same:
+            same[node.output[0]] = softmax.output[0]
+        else:
+            editor.keep(kept := copy.deepcopy(node))
+            kept.input[:] = [same.get(name, name) for name in node.input]
+    return editor.finish() if same else model
+
+
+def _hides_nothing(editor: Editor, mask: str) -> bool:
+    """Whether this is `where(expand(visible), 0, ...)`, with `visible` a constant that is true everywhere."""
+    where = editor.made_by(mask, "Where")
+    expand = where and editor.made_by(where.input[0], "Expand")
+    if not where or not expand or not {expand.input[0], where.input[1]} <= editor.constants.keys():
+        return False
+    return bool(editor.array(expand.input[0]).all() and not editor.array(where.input[1]).any())
 
 
 def _widen_colours(editor: Editor, node: NodeProto) -> bool:
@@ -42,10 +71,9 @@ def _fold_scale(editor: Editor, node: NodeProto) -> bool:
 
 def _fold_batch_norm(editor: Editor, norm: NodeProto) -> bool:
     """Fold a BatchNorm into its convolution. torch's exporter misses some, such as those after a max pool."""
-    source = editor.producers.get(norm.input[0])
-    pool = source if source and source.op_type == "MaxPool" else None
-    conv = editor.producers.get(pool.input[0]) if pool else source
-    if not conv or conv.op_type != "Conv" or not all(map(editor.has_fixed_weights, (conv, norm))):
+    pool = editor.made_by(norm.input[0], "MaxPool")
+    conv = editor.made_by((pool or norm).input[0], "Conv")
+    if not conv or not all(map(editor.has_fixed_weights, (conv, norm))):
         return False
     if any(len(editor.readers[node.output[0]]) > 1 for node in (conv, pool) if node):
         return False

@@ -15,8 +15,8 @@ from hypermix_fast.engines.views import eval_view
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.tensors import read_tensors
 from hypermix_fast.prediction.classifier import FewShotClassifier
+from hypermix_fast.prediction.cross_validation import MIN_SHOTS
 from hypermix_fast.prediction.saving import is_saved_classifier
-from hypermix_fast.prediction.threshold import MIN_SHOTS
 
 MAX_BYTES = 2_000_000_000  # An ONNX file holds 2 GiB at most.
 

@@ -55,7 +55,7 @@ def _join_tokens(editor: Editor, concat: NodeProto, shapes: dict[str, list[int]]
         name: editor.array(source.input[0])
         for name in concat.input
         if name in shapes
-        and (source := editor.producers[name]).op_type == "Expand"
+        and (source := editor.made_by(name, "Expand"))
         and source.input[0] in editor.constants
         and shapes[name] == [-1, *editor.constants[source.input[0]].dims[1:]]
     }

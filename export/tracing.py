@@ -8,12 +8,14 @@ import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import onnx_ir
 import torch
 from onnx import ModelProto
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
+from torch._dynamo.exc import UserError
 from torch.nn.functional import embedding
 
 from hypermix_fast.common.errors import InputError
@@ -98,7 +100,11 @@ def trace(module: nn.Module, examples: dict[str, tuple[Tensor, int]], outputs: S
     varying = [dict.fromkeys(range(count), torch.export.Dim.DYNAMIC) for _, count in examples.values()]
     try:
         with _quiet(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            traced = torch.export.export(module.eval(), tensors, dynamic_shapes=varying, strict=False)
+            export = partial(torch.export.export, module.eval(), tensors, dynamic_shapes=varying)
+            try:
+                traced = export(strict=False)
+            except UserError:  # A call such as len(x) fixes the batch size, unless Dynamo traces the code.
+                traced = export(strict=True)
             program = torch.onnx.export(
                 traced, input_names=list(examples), output_names=outputs, opset_version=OPSET, verbose=False
             )

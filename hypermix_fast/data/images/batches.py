@@ -111,9 +111,6 @@ def stream_images(
     yield from ahead(partial(_sift, read, batch, resize, n * batch_size) for n, batch in enumerate(batches))
 
 
-one_ahead = ahead
-
-
 def _is_ready(sources: Any, resize: Resize) -> bool:
     """Whether this is an array or a tensor that already holds the pixels."""
     shape = (resize.size, resize.size, 3)
