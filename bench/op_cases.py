@@ -1,6 +1,7 @@
 """What the ops' benchmarks share: their inputs, their three sides, and the check of values."""
 
 from functools import partial
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -8,7 +9,14 @@ import torch
 from bench.baselines import ops as eager
 from hypermix_fast import ops
 
-WAYS, SHOTS, QUERIES, WIDTH = 5, 5, 20, 640
+SHOTS = 5
+DIFFERENTIATED = {  # the inputs that training wants gradients for
+    "episode_mixup": [0],
+    "aggregate_codes": [0],
+    "softmax_max": [0],
+    "score_queries": [0, 1],
+    "episode_loss": [0, 2],
+}
 
 both_machines = pytest.mark.on("cpu", "gpu")
 every_side = pytest.mark.parametrize("side", ["ours", "eager", "compile"])
@@ -16,33 +24,58 @@ every_size = pytest.mark.parametrize("episodes", [4, 4096])
 both_directions = pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
 
 
+class Shape(NamedTuple):
+    """The defaults are the paper's sizes."""
+
+    episodes: int
+    ways: int = 5
+    queries: int = 20
+    width: int = 640
+
+
 def draw(name, count, machine):
-    """Inputs for `count` episodes at the paper's sizes. Those that training differentiates come first."""
+    """Inputs for `count` episodes at the paper's sizes."""
+    inputs = draw_shape(name, Shape(machine.size(count, min(count, 2))), machine)
+    if name == "episode_mixup" and count < 100:  # 4,096 episodes of images would not fit every machine
+        inputs[0] = torch.randn(*inputs[0].shape[:2], 3, 32, 32, device=machine.device)
+    return inputs
+
+
+def draw_shape(name, shape, machine, dtype=torch.float32):
     with machine.device:
-        return _DRAWS[name](machine.size(count, min(count, 2)), count < 100, machine)
+        inputs = [x.to(dtype) if x.is_floating_point() else x for x in _DRAWS[name](*shape, machine)]
+    if name == "score_episodes" and machine.name == "gpu":
+        # The evaluator pads the rows in the same way on a GPU. Every side gets the same table.
+        inputs[0] = torch.nn.functional.pad(inputs[0], (0, 15))[:, :-15]
+    return inputs
 
 
-def _mixup(episodes, small, machine):
-    # At the paper's sizes it mixes images; 4,096 episodes of them would not fit every machine.
-    row, pool = (3, 32, 32) if small else (WIDTH,), WAYS * SHOTS
-    pairs = torch.randint(pool, (2, episodes, pool))
-    return (
-        torch.randn(episodes, pool, *row),
-        torch.rand(episodes, pool, WAYS),
-        *pairs,
-        torch.rand(episodes, pool),
-    )
+def _mixup(episodes, ways, queries, width, machine):
+    pool = ways * SHOTS
+    rows = torch.randn(episodes, pool, width), torch.rand(episodes, pool, ways)
+    return *rows, *torch.randint(pool, (2, episodes, pool)), torch.rand(episodes, pool)
 
 
-def _episodes(episodes, small, machine):
+def _support(episodes, ways, queries, width, machine):
+    return torch.randn(episodes, ways * SHOTS, width + 1), torch.rand(episodes, ways * SHOTS, ways)
+
+
+def _queries(episodes, ways, queries, width, machine):
+    return torch.randn(episodes, queries, width) / width**0.5, torch.randn(episodes, ways, width + 1)
+
+
+def _loss(episodes, ways, queries, width, machine):
+    asked = torch.randn(episodes, queries, width), torch.randn(episodes, queries, ways).softmax(2)
+    return *_support(episodes, ways, queries, width, machine), *asked
+
+
+def _episodes(episodes, ways, queries, width, machine):
     images = machine.size(12_000, 100)
-    # The evaluator pads the rows in the same way on a GPU. Every side gets the same table.
-    codes = torch.randn(images, WIDTH + (16 if machine.name == "gpu" else 1))[:, : WIDTH + 1]
-    indices = torch.randint(images, (episodes, WAYS, SHOTS)), torch.randint(images, (episodes, QUERIES))
-    return codes, torch.randn(images, WIDTH) / WIDTH**0.5, *indices
+    indices = torch.randint(images, (episodes, ways, SHOTS)), torch.randint(images, (episodes, queries))
+    return torch.randn(images, width + 1), torch.randn(images, width) / width**0.5, *indices
 
 
-def _images(rows, small, machine, pairs=()):
+def _images(rows, ways, queries, width, machine, pairs=()):
     images = torch.randint(256, (machine.size(38_400, 100), 32, 32, 3), dtype=torch.uint8)
     index = torch.randint(len(images), (rows, *pairs))
     params = ops.draw_augmentation(index.numel(), 4, 0.4)
@@ -53,15 +86,10 @@ def _images(rows, small, machine, pairs=()):
 
 _DRAWS = {
     "episode_mixup": _mixup,
-    "aggregate_codes": lambda e, *_: (
-        torch.randn(e, WAYS * SHOTS, WIDTH + 1),
-        torch.rand(e, WAYS * SHOTS, WAYS),
-    ),
-    "softmax_max": lambda e, *_: (torch.randn(e, QUERIES, WAYS),),
-    "score_queries": lambda e, *_: (
-        torch.randn(e, QUERIES, WIDTH) / WIDTH**0.5,
-        torch.randn(e, WAYS, WIDTH + 1),
-    ),
+    "aggregate_codes": _support,
+    "softmax_max": lambda episodes, ways, queries, *_: [torch.randn(episodes, queries, ways)],
+    "score_queries": _queries,
+    "episode_loss": _loss,
     "score_episodes": _episodes,
     "augment_images": _images,
     "augment_images, mixing": partial(_images, pairs=(2,)),
@@ -78,37 +106,53 @@ def eager_op(name):
     return getattr(eager, name.partition(",")[0])
 
 
+def side_of(name, side, machine):
+    """The op through `auto` ("ours"), its kernel whatever the rule says ("triton"), or a baseline."""
+    if side in ("ours", "triton"):
+        return our_op(name) if side == "ours" else our_op(name, backend="triton")
+    return machine.compile(eager_op(name)) if side == "compile" else eager_op(name)
+
+
 def time_op(timer, name, count, side, backward=False):
     machine, inputs = timer.machine, draw(name, count, timer.machine)
     if machine.smoke and count > 100 and (side == "compile" or machine.name == "cpu"):
         pytest.skip("a smoke run traces one size")
-    function = our_op(name) if side == "ours" else eager_op(name)
-    function = machine.compile(function) if side == "compile" else function
-    call, size = checked_call(name, function, inputs, backward)
+    call, size = checked_call(name, side_of(name, side, machine), inputs, backward)
     unit = "images" if name.startswith("augment") else "episodes"
     case = f"op {name}, {count:,} {unit}" + (", with backward" if backward else "")
     timer.op(case, side, call, bytes=size, count=count)
 
 
-def checked_call(name, function, inputs, backward=False):
-    """A call without arguments that matches eager torch, and the fewest bytes that it can move."""
-    sources = [x.requires_grad_() for x in inputs[: 1 + (name == "score_queries")]] if backward else []
-    expected = _tuple(eager_op(name)(*inputs))
-    upstream = torch.randn_like(expected[0])
+def checked_call(name, function, inputs, backward=False, error=1e-4, ties=1e-4, checked=None):
+    """A call without arguments that matches eager torch in float32, and the fewest bytes that it can move.
 
-    def with_backward(function):
+    Values may differ by a relative `error`, except that a near tie may go either way and takes its gradient
+    along: that may spoil a share `ties` of them. `checked` limits the check to that many of the results.
+    """
+    places = DIFFERENTIATED[name] if backward else []
+    wide = [x.float() if x.is_floating_point() else x for x in inputs]
+    for place in places:
+        wide[place].requires_grad_()
+        inputs[place].requires_grad_()
+    first = _tuple(function(*inputs))[0].detach()
+    upstream = torch.randn_like(first)
+
+    def with_backward(function, inputs, upstream):
         outputs = _tuple(function(*inputs))
-        gradients = torch.autograd.grad(outputs[0], sources, upstream)
+        gradients = torch.autograd.grad(outputs[0], [inputs[place] for place in places], upstream)
         return outputs[0].detach(), *gradients
 
-    if backward:
-        expected = with_backward(eager_op(name))
-    call = partial(with_backward, function) if backward else partial(function, *inputs)
-    for found, wanted in zip(_tuple(call()), expected, strict=True):
-        # A near tie may go either way, and takes its gradient along.
-        wrong = ~torch.isclose(found, wanted, rtol=1e-4, atol=1e-4)
-        assert wrong.sum() <= 1e-4 * wrong.numel(), f"{name}: {int(wrong.sum())} values differ"
-    moved = [*inputs, *expected, *[upstream] * backward]
+    call = partial(with_backward, function, inputs, upstream) if backward else partial(function, *inputs)
+    expected = with_backward(eager_op(name), wide, upstream.float()) if backward else eager_op(name)(*wide)
+    results = _tuple(call())
+    for found, wanted in list(zip(results, _tuple(expected), strict=True))[:checked]:
+        if wanted.is_floating_point():
+            size = wanted.square().mean().sqrt().item()
+            wrong = ~torch.isclose(found.float(), wanted, rtol=error, atol=error * size)
+        else:
+            wrong = found != wanted
+        assert wrong.sum() <= ties * wrong.numel(), f"{name}: {int(wrong.sum())} values differ"
+    moved = [*inputs, *results, *[upstream] * backward]
     if name.startswith("augment"):
         return call, sum(x.nbytes for x in moved[1:]) + inputs[1].numel() * inputs[0][0].nbytes
     if name == "score_episodes":  # No more rows than the episodes name.

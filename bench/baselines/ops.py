@@ -28,19 +28,24 @@ def score_queries(features, weights):
     return softmax_max(class_logits(features, weights))
 
 
+def episode_loss(codes, support_labels, features, query_labels):
+    logits = class_logits(features, aggregate_codes(codes, support_labels))
+    return -(query_labels * logits.log_softmax(-1)).sum(-1)
+
+
 def score_episodes(codes, features, support, queries):
     return score_queries(features[queries], codes[support].mean(2))
 
 
 def augment_images(images, index, params, mean, std, lam=None):
-    """One gather does the crop, the flip and the turn."""
+    """One gather does the crop, the flip and the rotation."""
     size, params = images.shape[1], params.reshape(-1, 7)
-    down, right, flip, turns = params[:, :4].long().T[..., None, None]
+    down, right, flip, rotations = params[:, :4].long().T[..., None, None]
     steps = torch.arange(size, device=images.device)
     y, x = steps[:, None], steps[None, :]
-    y, x = torch.where(turns % 2 == 1, x, y), torch.where(turns % 2 == 1, size - 1 - y, x)
-    y = torch.where(turns >= 2, size - 1 - y, y) + down
-    x = torch.where((turns >= 2) ^ (flip == 1), size - 1 - x, x) + right
+    y, x = torch.where(rotations % 2 == 1, x, y), torch.where(rotations % 2 == 1, size - 1 - y, x)
+    y = torch.where(rotations >= 2, size - 1 - y, y) + down
+    x = torch.where((rotations >= 2) ^ (flip == 1), size - 1 - x, x) + right
     rows, columns = y.clamp(0, size - 1), x.clamp(0, size - 1)
     pixels = images[index.reshape(-1, 1, 1), rows, columns] * ((rows == y) & (columns == x))[..., None]
     brightness, contrast, saturation = params[:, 4:].T[..., None, None, None]
