@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from bench.assets import Assets
-from bench.recording import Recorder
-from bench.results import Results
 from bench.timing import Machine, Timer
 from hypermix_fast.cli import keep_freed_memory
+from hypermix_fast.engines.onnx.cuda import cuda_obstacle
 
 
 def pytest_addoption(parser):
@@ -19,8 +18,6 @@ def pytest_addoption(parser):
     add("--model", type=Path, help="A model trained on that data, for the int8 accuracy case.")
     add("--smoke", action="store_true", help="Tiny sizes, and the GPU's cases on the CPU.")
     add("--assets", type=Path, help="Keep generated data and exports in this folder.")
-    add("--results", type=Path, help="Save each case in this JSON file as it ends.")
-    add("--run", default="run", help="This run's name there. Cases that it already has are left out.")
 
 
 def pytest_configure(config):
@@ -29,8 +26,6 @@ def pytest_configure(config):
     keep_freed_memory()  # as the command line does, and for both sides
     if config.getoption("smoke"):
         os.environ["TRITON_INTERPRET"] = "1"
-    if path := config.getoption("results"):
-        config.pluginmanager.register(Recorder(Results(path), config.getoption("run")))
 
 
 def pytest_generate_tests(metafunc):
@@ -53,6 +48,14 @@ def machine(request):
 @pytest.fixture
 def timer(benchmark, record_property, machine):
     return Timer(benchmark, record_property, machine)
+
+
+@pytest.fixture
+def onnx_device(machine):
+    """The machine's device, as ONNX Runtime names it. A build without the CUDA provider skips the case."""
+    if machine.device.type == "cuda" and (obstacle := cuda_obstacle()):
+        pytest.skip(f"ONNX Runtime cannot use CUDA: {obstacle}")
+    return machine.device.type
 
 
 @pytest.fixture(scope="session")

@@ -13,9 +13,9 @@ import torch
 import hypermix_fast as hm
 from bench.assets import SIZE
 from bench.baselines import pillow, training
-from bench.results import describe_machine
-from bench.rows import PAPER_STEPS
-from bench.timing import ROOT, cli
+from bench.gpu_targets import PAPER_STEPS
+from bench.results import ROOT, describe_machine
+from bench.timing import cli
 from hypermix_fast.cli import keep_freed_memory
 from hypermix_fast.common.files import read_json, write_json
 from hypermix_fast.engines.engine import open_engine

@@ -1,82 +1,58 @@
-"""Measure, save JSON as it goes, and render docs/speed.md: python -m bench.report
+"""Measure, save the results as JSON, and render docs/speed.md from them: python -m bench.report
 
-By default it runs the GPU's tests, then its benchmarks, then a sweep of launch settings.
+By default it runs the test suite and then the benchmarks, on a GPU.
 """
 
 import argparse
-import os
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
 from pathlib import Path
 
-from bench.page import render, results_of
-from bench.results import Results
+from bench import suites
+from bench.jobs import Job, run_jobs
+from bench.page import PAGES, render, results_of
+from bench.results import ROOT, WAITING, Entry, Results, describe_machine, suite_of
 
-ROOT = Path(__file__).parents[1]
-OPS = ["episode_mixup", "aggregate_codes", "softmax_max", "score_queries"]
-# Most important first, as the time limit cuts from the end.
-SUITES = {
-    "gpu": ["tests", "score_episodes", "augment_images", "training", *OPS, "meta_test", "sweep"],
-    "cpu": [
-        *("evaluate_features", "training", "meta_test", "process", "augment_images"),
-        *(*OPS, "score_episodes", "wide", "commands"),
-    ],
-}
-MINUTES = {"gpu": 9.5, "cpu": 10.7}
-_TESTS_SECONDS = 120
-_CASE_SECONDS = 200
-_FINISHED = 0, 1, 5  # pytest's codes for: all passed, some failed, none left
+# Many processes share the cores, so none may start a thread or a compiler for each core.
+_SHARING = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 
 def main() -> int:
-    args = _arguments()
-    machine = "cpu" if args.cpu else "gpu"
-    deadline = time.monotonic() + 60 * (args.minutes or MINUTES[machine])
+    started, args = time.monotonic(), _arguments()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # The results are still saved.
+    machine, run = "cpu" if args.cpu else "gpu", time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
     with tempfile.TemporaryDirectory() as scratch:
         docs = args.out or (Path(scratch) if args.smoke else ROOT / "docs")
-        (docs / "results").mkdir(parents=True, exist_ok=True)
-        if not (docs / "speed.md").exists():
-            shutil.copy(ROOT / "docs" / "speed.md", docs)
+        _copy_pages(docs, [] if args.smoke else ["results/speed-cpu.json", "results/speed-gpu.json"])
+        results = results_of(docs, machine)
         try:
             if not args.render:
-                _measure(args, machine, results_of(docs, machine).path, Path(scratch), deadline)
+                deadline = started + 60 * (args.minutes or suites.MINUTES[machine])
+                _measure(args, machine, results, run, Path(scratch), deadline)
         finally:
-            render(docs, results_of(docs, machine if args.smoke else "cpu"), results_of(docs, "gpu"))
-        results = results_of(docs, machine)
-    failed = {test: entry for test, entry in results.tests.items() if entry["outcome"] == "failed"}
-    for test, entry in failed.items():
-        print(f"FAILED {test}: {entry['reason']}")
-    print(f"{len(results.measured())} measured, {len(failed)} failed")
-    return bool(failed) or not (args.render or results.measured())
+            render(docs, results if args.smoke else results_of(docs, "cpu"), results_of(docs, "gpu"))
+    return 0 if args.render else _summarise({t: e for t, e in results.tests.items() if e["run"] == run})
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--cpu", action="store_true", help="Measure the CPU's rows instead.")
-    mode(
-        "--smoke", action="store_true", help="Run both machines' code on the CPU, tiny, leaving docs/ alone."
-    )
-    mode("--render", action="store_true", help="Only render the page from its JSON.")
-    names = ["ops", *dict.fromkeys(SUITES["cpu"] + SUITES["gpu"])]
+    mode("--smoke", action="store_true", help="Run all benchmarks at tiny sizes on the CPU. docs/ stays.")
+    mode("--render", action="store_true", help="Only render the pages from their JSON.")
+    names = [*suites.GROUPS, *dict.fromkeys(suites.SUITES["cpu"] + suites.SUITES["gpu"])]
     add = parser.add_argument
-    add(
-        "--only",
-        nargs="+",
-        choices=names,
-        metavar="SUITE",
-        help=f"Keep other results. Of: {', '.join(names)}.",
-    )
+    add("--only", nargs="+", choices=names, metavar="SUITE", help=f"Some of: {', '.join(names)}.")
     add("--minutes", type=float, help="Stop after this long. Default: 9.5, or 10.7 with --cpu.")
     add("--data", type=Path, help="Real 32 px images, in place of generated ones.")
     add("--model", type=Path, help="A model trained on that data, for the int8 accuracy row.")
     add("--assets", type=Path, help="Keep generated data and exports here, for a later run of the same code.")
-    add("--out", type=Path, help="Write the page and its results here, not in docs/.")
+    add("--out", type=Path, help="Write the pages and their results here, not in docs/.")
+    add("--commit", help="The commit to record, in a copy of the code that has no .git folder.")
     args = parser.parse_args()
     if not (args.cpu or args.smoke or args.render):
         import torch
@@ -86,70 +62,88 @@ def _arguments() -> argparse.Namespace:
     return args
 
 
-def _measure(args: argparse.Namespace, machine: str, path: Path, scratch: Path, deadline: float) -> None:
-    suites = list(dict.fromkeys(SUITES[machine] + SUITES["cpu"] * args.smoke))
-    results, run = Results(path), time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-    if args.only:
-        chosen = {*args.only, *([*OPS, "score_episodes", "augment_images"] if "ops" in args.only else [])}
-        suites = [suite for suite in suites if suite in chosen]
-    files = [f"bench/test_{suite}.py" for suite in suites if suite != "tests"]
-    replaced = *files, *["tests/"] * ("tests" in suites)
-    results.tests = {test: entry for test, entry in results.tests.items() if not test.startswith(replaced)}
-    results.save()
-    if "tests" in suites:
-        _run_tests(results, run, args.smoke)
-    paths = {
-        "results": path,
-        "assets": args.assets or scratch / "assets",
-        "data": args.data,
-        "model": args.model,
-    }
+def _copy_pages(docs: Path, results: list[str]) -> None:
+    (docs / "results").mkdir(parents=True, exist_ok=True)
+    for name in (*PAGES, *results):
+        if not (docs / name).exists():
+            shutil.copy(ROOT / "docs" / name, docs / name)
+
+
+def _measure(
+    args: argparse.Namespace, machine: str, results: Results, run: str, scratch: Path, deadline: float
+) -> None:
+    chosen = list(dict.fromkeys(suites.SUITES[machine] + suites.SUITES["cpu"] * args.smoke))
+    chosen = [suite for suite in chosen if not args.only or suite in suites.expand(args.only)]
+    paths = {"assets": args.assets or scratch / "assets", "data": args.data, "model": args.model}
     options = [f"--{name}={value.absolute()}" for name, value in paths.items() if value]
     options += ["--smoke"] if args.smoke else ["-m", "gpu" if machine == "gpu" else "not gpu"]
-    options += [f"--run={run}", "--continue-on-collection-errors", "--benchmark-quiet"]
-    while files and time.monotonic() < deadline:
-        done = len(Results(path).tests)
-        if _pytest(files + options, deadline, path) in _FINISHED:
-            return
-        if len(Results(path).tests) == done and time.monotonic() < deadline:
-            sys.exit("pytest stopped before it reached a case")
-    if files:
-        print("\nOut of time: measure the rest with --only.")
-        results = Results(path)
-        for test in [test for test, entry in results.tests.items() if entry.get("unfinished")][-1:]:
-            results.record(test, run=run, outcome="skipped", reason="out of time")
+    results.runs[run] = describe_machine() | ({"commit": args.commit} if args.commit else {})
+
+    tests = _test_jobs(scratch, args.smoke) if "tests" in chosen else []
+    files = suites.files_of(chosen)
+    timed = [Job([*files, *options, "--benchmark-quiet"], scratch)] if files else []
+
+    def save() -> None:
+        benchmarks = {test: entry for job in timed for test, entry in job.entries().items()}
+        if not any(job.done for job in timed):
+            listed = set(map(suite_of, benchmarks))
+            benchmarks |= {file: {"outcome": WAITING} for file in files if suite_of(file) not in listed}
+        results.save_run(run, _test_results(tests) | benchmarks)
+
+    if machine == "gpu":
+        preparing = _preparing_jobs(chosen, options, scratch, args.smoke)
+        limit = time.monotonic() + suites.UNTIMED_SECONDS if timed and not args.smoke else deadline
+        run_jobs(tests + preparing, min(limit, deadline), save)
+    run_jobs(timed, deadline, save)
 
 
-def _run_tests(results: Results, run: str, smoke: bool) -> None:
-    """Side by side, as compiling their kernels takes longer than running them."""
-    groups = [["tests/test_gpu_path.py", "-k", part] for part in ("compile", "not compile")]
-    groups += [["tests/ops", "-k", op] for op in (*OPS, "score_episodes", "augment_images")]
+def _split(arguments: list[str], processes: int, scratch: Path) -> list[Job]:
+    return [Job([*arguments, f"--part={i + 1}/{processes}"], scratch, _SHARING) for i in range(processes)]
+
+
+def _test_jobs(scratch: Path, smoke: bool) -> list[Job]:
     if smoke:
-        groups = [["tests/test_gpu_path.py", "-k", "refuses"]]
-    deadline = time.monotonic() + _TESTS_SECONDS
-    with ThreadPoolExecutor(len(groups)) as pool:
-        for group, code in zip(groups, pool.map(lambda group: _pytest(group, deadline), groups), strict=True):
-            outcome = "skipped" if code is None else "failed" if code else "passed"
-            reason = "out of time" if code is None else f"pytest ended with status {code}"
-            results.record(" ".join(group), run=run, outcome=outcome, reason=reason)
+        return _split(["tests/test_gpu_path.py", "-k", "refuses"], 1, scratch)
+    others = ["tests", *(f"--ignore={path}" for path in suites.TEST_PROCESSES)]
+    jobs = [job for path, count in suites.TEST_PROCESSES.items() for job in _split([path], count, scratch)]
+    return jobs + _split(others, suites.OTHER_TEST_PROCESSES, scratch)
 
 
-def _pytest(arguments: list[str], deadline: float, heartbeat: Path | None = None) -> int | None:
-    """pytest's status, or None if it was stopped: at the deadline, or once `heartbeat` is stale."""
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", *arguments]
-    process, started = subprocess.Popen(command, cwd=ROOT, start_new_session=True), time.time()
-    try:
-        while time.monotonic() < deadline:
-            if process.poll() is not None:
-                return process.returncode
-            if heartbeat and time.time() - max(started, heartbeat.stat().st_mtime) > _CASE_SECONDS:
-                break
-            time.sleep(0.25)
-        return None
-    finally:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)  # with the commands that it started
-            process.wait()
+def _preparing_jobs(chosen: list[str], options: list[str], scratch: Path, smoke: bool) -> list[Job]:
+    """These only save time. Whatever they leave undone, the timed run does when it needs it."""
+    jobs = []
+    if needy := [suite for suite in chosen if suite in suites.WITH_ASSETS]:
+        arguments = ["bench/prepare.py", "-k", " or ".join(f"for_{suite}" for suite in needy), *options]
+        jobs += _split(arguments, 1 if smoke else suites.ASSET_PROCESSES, scratch)
+    if files := suites.files_of([suite for suite in chosen if suite in suites.COMPILED]):
+        arguments = [*(files[:1] if smoke else files), *options, "--benchmark-disable"]
+        jobs += _split(arguments, 1 if smoke else suites.COMPILING_PROCESSES, scratch)
+    return jobs
+
+
+def _test_results(jobs: list[Job]) -> dict[str, Entry]:
+    """The tests that failed, and one entry that counts every outcome."""
+    entries = {test: entry for job in jobs for test, entry in job.entries().items()}
+    counts = Counter(entry["outcome"] for entry in entries.values())
+    failed = {test: entry for test, entry in entries.items() if entry["outcome"] == "failed"}
+    return {"tests": {"outcome": "counted", "counts": counts}} | failed if jobs else {}
+
+
+def _summarise(entries: dict[str, Entry]) -> int:
+    """Print what went wrong, and return the exit status."""
+    failed = {test: entry for test, entry in entries.items() if entry["outcome"] == "failed"}
+    for test, entry in failed.items():
+        print(f"FAILED {test}: {entry['reason']}")
+    counts = entries.get("tests", {}).get("counts", {})
+    late = [suite_of(test) for test, entry in entries.items() if entry["outcome"] == WAITING]
+    if late := ["tests"] * (WAITING in counts) + late:
+        print(f"Out of time. Run the rest with --only {' '.join(dict.fromkeys(late))}")
+    measured, passed = (
+        sum(entry["outcome"] == "passed" for entry in entries.values()),
+        counts.get("passed", 0),
+    )
+    print(f"{measured} measured, {passed} tests passed, {len(failed)} failed")
+    return int(bool(failed) or not measured + passed)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 
 import hypermix_fast as hm
 from bench.assets import clustered_features
@@ -34,3 +35,23 @@ def test_evaluate_features(timer, machine, episodes):
     else:
         run = lambda: hm.evaluate_features(features, labels, episodes=count, device="cpu")  # noqa: E731
         timer.slow("features", f"{episodes:,} episodes", run, rounds=5 if count < 10**5 else 3, items=count)
+
+
+@pytest.mark.on("gpu")
+def test_a_million_episodes(timer, machine):
+    features, labels = clustered_features(20, machine.size(600, 20))
+    count = machine.size(1_000_000, _CHECKED)
+
+    def run():
+        return hm.evaluate_features(features, labels, episodes=count, device=str(machine.device))
+
+    block, found = next(iter(Sampled(MetaTest(), count, labels)))[:_CHECKED], run().per_episode
+    unit = features / np.linalg.norm(features, axis=1, keepdims=True)
+    means = unit[block.support].mean(2)
+    cosines = unit[block.queries] @ (means / np.linalg.norm(means, axis=2, keepdims=True)).mT
+    known = np.arange(cosines.shape[1]) < len(block.targets)
+    accuracy = (cosines[:, known].argmax(2) == block.targets).mean(1)
+    np.testing.assert_allclose(found["accuracy"][:_CHECKED], accuracy, atol=1e-6)
+    auroc = [roc_auc_score(known, scores) for scores in cosines.max(2)]
+    np.testing.assert_allclose(found["auroc"][:_CHECKED], auroc, atol=1e-6)
+    timer.slow("features", "ours", run, rounds=3, items=count)

@@ -11,7 +11,6 @@ from bench.assets import SIZE
 from bench.baselines.network import HyperNetwork
 from bench.timing import cli
 from hypermix_fast.engines.engine import open_engine
-from hypermix_fast.engines.onnx.cuda import cuda_obstacle
 from hypermix_fast.evaluation.protocols import MetaTest, Sampled
 
 # The largest error of the logits, relative to their norm. What int8 costs a trained model has its own case.
@@ -88,16 +87,13 @@ def test_our_whole_process(timer, machine, assets, side):
 
 @pytest.mark.on("gpu")
 @pytest.mark.parametrize("side", ["torch fp16", "ONNX Runtime fp16"])
-def test_half_precision(timer, machine, assets, side):
-    """Sampling, upload, embedding, scoring and metrics, from decoded images."""
+def test_half_precision(timer, machine, assets, side, request):
+    """Sampling, hashing, upload, embedding, scoring and metrics, from decoded images."""
     if side == "torch fp16":
         engine = open_engine(assets.saved("paper"), device=str(machine.device), precision="fp16")
-    elif not machine.smoke and (obstacle := cuda_obstacle()):
-        pytest.skip(f"ONNX Runtime cannot use CUDA: {obstacle}")
     else:
-        engine = open_engine(
-            assets.exported("paper", machine.size("fp16", "fp32")), device=str(machine.device)
-        )
+        device = request.getfixturevalue("onnx_device")
+        engine = open_engine(assets.exported("paper", "fp16"), device=device)
     check_engine(engine, assets, "paper", "fp16")
     images, episodes = (
         hm.ImageSet.from_arrays(assets.test.load_all(SIZE), assets.test.labels),

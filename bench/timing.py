@@ -6,14 +6,13 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from bench.graphs import captured
+from bench.results import ROOT
 
-ROOT = Path(__file__).parents[1]
 _ROUND_SECONDS = 0.02
 
 
@@ -67,11 +66,13 @@ class Timer:
 
     def op(self, case: str, side: str, function: Callable, **facts: Any) -> None:
         """On a GPU, inside a CUDA graph of enough calls to hide the replay's own launch."""
+        if self.benchmark.disabled:  # The run only checks values and fills the compilers' caches.
+            return self.benchmark(function)
         if self.machine.device.type != "cuda":
             return self(case, side, function, seconds=0.3, **facts)
         calls = 10 if facts.get("bytes", 0) > 2**25 else 100
         graph, _ = captured(function, calls)
-        return self(case, side, graph.replay, items=calls, seconds=0.2, **facts)
+        return self(case, side, graph.replay, items=calls, seconds=0.1, **facts)
 
     def note(self, **facts: Any) -> None:
         self.benchmark.extra_info.update(facts)

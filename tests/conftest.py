@@ -12,6 +12,23 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A kernel's error surfaces at the next sync. Syncing here blames the test that launched it."""
+    try:
+        return (yield)
+    finally:
+        try:
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+        except RuntimeError:
+            item.session.shouldstop = (
+                "this test left CUDA unusable, so later ones would fail too. "
+                "`python -m bench.report --only tests` goes on in a new process"
+            )
+            raise
+
+
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
