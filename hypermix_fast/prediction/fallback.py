@@ -83,7 +83,7 @@ def looks_like_validation(support: Support) -> bool:
     """Whether the support images are of the kind that the model's validation images were.
 
     Each limit is wider for fewer classes, whose mean is noisier. They were chosen for models of CIFAR-FS,
-    so that its other classes pass and digits, steel surfaces and full-size photos mostly do not.
+    so that its other classes pass, and a few classes of digits or of full-size photos do not.
     """
     if is_other_kind(support):
         return False
