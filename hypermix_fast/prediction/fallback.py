@@ -33,8 +33,8 @@ _TESTED_CLASSES = 20
 
 def measure_fallback(
     engine: Engine,
-    features: Floats,
-    labels: Indices,
+    features: Floats | None = None,
+    labels: Indices | None = None,
     trained: Labelled | None = None,
     held_out: Labelled | None = None,
 ) -> dict[str, Any]:
@@ -42,14 +42,15 @@ def measure_fallback(
 
     Args:
         engine: Runs the trained head.
-        features: Features [n, D] of validation images that the model never trained on.
+        features: Features [n, D] of validation images that the model never trained on, if there are any.
         labels: Their classes [n].
         trained: The features and classes of images that the model trained on.
         held_out: The same for other images of those classes, with the same class numbers.
     """
     stored: dict[str, Any] = {"image_size": engine.image_size, "keep": list(_KEEP)}
-    stored |= {"mean": features.mean(0).tolist(), "variance": features.var(0).tolist()}
-    stored[VALIDATION] = _measure(engine, (features, labels), None)
+    if features is not None and labels is not None:
+        stored |= {"mean": features.mean(0).tolist(), "variance": features.var(0).tolist()}
+        stored[VALIDATION] = _measure(engine, (features, labels), None)
     if trained and held_out:
         stored[TRAINING] = _measure(engine, trained, held_out)
     return stored

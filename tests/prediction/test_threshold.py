@@ -114,7 +114,8 @@ def test_a_stored_threshold_keeps_nine_in_ten_of_like_data(sizes):
 
 
 def test_training_stores_the_threshold_that_a_tiny_support_set_uses(make_model, tmp_path):
-    data = {"train": synthetic_images(6, 12, size=16), "val": synthetic_images(4, 12, size=16, seed=1)}
+    every = synthetic_images(10, 12, size=16)
+    data = {"train": every.select(range(72)), "val": every.select(range(72, 120))}
     hm.train(
         data, make_model().backbone, tmp_path, steps=1, n_way=2, n_shot=2, n_query=2, mix_space="feature"
     )
@@ -203,7 +204,7 @@ def test_memory_grows_with_the_features_and_not_with_images_times_classes():
 
 
 def test_training_records_what_a_support_of_its_own_images_needs(make_model):
-    images = synthetic_images(8, 24, size=32)
+    images = synthetic_images(12, 16, size=32)
     data = {"train": images.select(range(0, 192, 2)), "val": images.select(range(1, 192, 2))}
     model = hm.train(data, make_model().backbone, steps=1, n_way=2, n_shot=2, n_query=2, mix_space="feature")
     trained = np.isin(np.array(images.classes)[data["train"].labels], model.history["training_classes"])
