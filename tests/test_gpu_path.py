@@ -119,6 +119,16 @@ def test_the_recording_refuses_what_a_capture_would(spoil):
         spoil(loss)
 
 
+def test_a_whole_number_learning_rate_stays_a_float():
+    cpu = torch.device("cpu")
+    objective = build("default head", cpu)
+    objective.optimizers = lambda: [torch.optim.SGD(objective.parameters(), 1)]
+    with pretend_gpu():
+        stepper = Stepper(objective, World(cpu), seed=0)
+        stepper(STEPS)
+    assert stepper.optimizers[0].param_groups[0]["lr"] == 0.5
+
+
 def test_muon_gives_the_same_steps_on_several_streams():
     cpu = torch.device("cpu")
     expected = trained(build("best pretraining", cpu), cpu, False)

@@ -69,3 +69,10 @@ class Conv2(nn.Module):
 def assert_same_weights(first, second, **tolerance):
     tolerance = tolerance or {"rtol": 0, "atol": 0}
     torch.testing.assert_close(first.state_dict(), second.state_dict(), **tolerance)
+
+
+def zero_a_page(path):
+    """Damage a file as a failing disk does, in the middle, where its size and its header stay right."""
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(bytes(4096))

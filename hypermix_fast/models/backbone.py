@@ -1,8 +1,8 @@
 """A network together with the preprocessing that it expects."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
@@ -14,6 +14,7 @@ from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import Resize
 from hypermix_fast.models.adapter import Adapter
 from hypermix_fast.models.config import UNIT_RANGE_LIMIT
+from hypermix_fast.models.copies import eval_view
 from hypermix_fast.models.resnet12 import ResNet12, adapter_for
 
 Colour = Sequence[float]
@@ -153,9 +154,12 @@ class Backbone(nn.Module):
             count: How many of the last stages to measure, or None for all.
         """
         blank = self.mean.new_zeros(2, self.image_size, self.image_size, 3)
+        # Train mode would update BatchNorm's statistics, and the mode is not ours to switch.
+        in_training = any(part.training for part in self.network.modules())
+        network = eval_view(self.network) if in_training else self.network
         try:
             with torch.no_grad():
-                means = self._stage_means(_in_eval_mode(self.network), self.normalize(blank), count)
+                means = self._stage_means(network, self.normalize(blank), count)
         except InputError:
             raise
         except (RuntimeError, AssertionError, ValueError) as error:
@@ -229,42 +233,6 @@ def _checked_colours(mean: Any, std: Any) -> dict[str, list[float]]:
         if len(mean) == len(std) == 3 and min(colours["std"]) > 0:
             return colours
     raise InputError(f"mean and std must be three numbers each, with std above 0, not {mean} and {std}")
-
-
-def _in_eval_mode(network: nn.Module) -> nn.Module:
-    """The network, or a copy in eval mode that shares its weights. Another thread may be training it."""
-    if not any(part.training for part in network.modules()):
-        return network
-    # Tensors that are computed from weights, as weight_norm's are, cannot be copied.
-    computed = [v for part in network.modules() for v in vars(part).values() if isinstance(v, Tensor)]
-    return copy.deepcopy(
-        network, {id(shared): shared for shared in (*network.parameters(), *computed)}
-    ).eval()
-
-
-@contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Put a module in eval mode, and afterwards give each of its parts its own mode back."""
-    modes = [(part, part.training) for part in module.modules()]
-    module.eval()
-    try:
-        yield
-    finally:
-        for part, training in modes:
-            part.training = training
-
-
-@contextmanager
-def frozen(module: nn.Module) -> Iterator[None]:
-    """Compute no gradients for a module's parameters, for a while."""
-    trained = [
-        parameter.requires_grad_(False) for parameter in module.parameters() if parameter.requires_grad
-    ]
-    try:
-        yield
-    finally:
-        for parameter in trained:
-            parameter.requires_grad_(True)
 
 
 def _pooled(output: Any) -> Tensor:

@@ -8,7 +8,6 @@ from hypermix_fast.common.files import StrPath, read_json
 from hypermix_fast.common.outputs import CHECKPOINT, CONFIG
 
 FORMAT = 2
-TIMM = "timm:"
 
 # "PREFIX:NAME" is opened by `open_named(source, image_size)` in the module that is listed here. If that gives
 # its network an adapter of its own, the module's `ADAPTER(description)` makes it again for a saved model.

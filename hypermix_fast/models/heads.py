@@ -4,7 +4,6 @@ A head works on each image alone until the support images are combined into clas
 paper). So an image is encoded once, however many episodes use it.
 """
 
-import copy
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
 from hypermix_fast.common.errors import InputError, check_choice
+from hypermix_fast.models.copies import own_copy
 from hypermix_fast.ops import Backend, Score, aggregate_codes, class_logits, normalize_weights
 
 ADAMW_RATE = 2e-4
@@ -310,7 +310,7 @@ def head_name(head: HeadSource) -> str:
 
 def make_head(head: HeadSource, widths: Sequence[int]) -> Head:
     """A new head for features of these widths, or a copy of an instance."""
-    return copy.deepcopy(head) if isinstance(head, Head) else head_class(head)(widths)
+    return own_copy(head) if isinstance(head, Head) else head_class(head)(widths)
 
 
 def _mlp(dim: int) -> nn.Sequential:

@@ -1,6 +1,5 @@
 """Opening a saved model."""
 
-import copy
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,13 @@ from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.files import StrPath
 from hypermix_fast.common.outputs import CONFIG, WEIGHTS
 from hypermix_fast.data import Resize
+from hypermix_fast.data.images.reading import is_path
 from hypermix_fast.models.adapter import Adapter
 from hypermix_fast.models.backbone import Backbone, TooManyStages, in_fast_layout
 from hypermix_fast.models.config import SOURCES, is_source_name, read_config
+from hypermix_fast.models.copies import own_copy
 from hypermix_fast.models.heads import HEADS, HeadSource, head_name, make_head
 from hypermix_fast.models.hypermix import HyperMix
-from hypermix_fast.models.hypermix import describe as describe
-from hypermix_fast.models.hypermix import write_model as write_model
 from hypermix_fast.models.resnet12 import ResNet12Adapter, adapter_for
 from hypermix_fast.models.tensors import load_state, read_tensors
 
@@ -44,7 +43,9 @@ def load(
         adapter: An instance of your own `Adapter`, if the model's backbone had one.
         head: Your own `Head` subclass, or a new instance of it, if the model has one.
     """
-    if not isinstance(source, str) and not hasattr(source, "__fspath__"):
+    if not isinstance(network, nn.Module | None) or not isinstance(adapter, Adapter | None):
+        raise InputError("network must be an instance of a torch module, and adapter an instance of Adapter")
+    if not is_path(source):
         raise InputError(f"load takes a folder or a name such as timm:NAME, not a {type(source).__name__}")
     # Building a network draws random weights, which must not move the caller's random state.
     with torch.random.fork_rng(devices=[]):
@@ -89,9 +90,8 @@ def _build_backbone(config: dict[str, Any], network: nn.Module | None, adapter: 
     if adapter is None:
         # Format 1 took the stages of a ResNet12 subclass from its blocks, whatever its `forward` did.
         adapter = _saved_adapter(description, network, ignore_forward=old and config["stages"] > 1)
-    network = adapter.build(description, pre["image_size"]) if network is None else copy.deepcopy(network)
-    if isinstance(network, nn.Module):
-        network.cpu().eval()
+    network = adapter.build(description, pre["image_size"]) if network is None else own_copy(network)
+    network.cpu().eval()
     resize = Resize(pre["image_size"], pre["resize"])
     options = {"mean": pre["mean"], "std": pre["std"], "mirror": config["mirror"], "adapter": adapter}
     try:

@@ -1,6 +1,5 @@
 """Every kind of torch model that a call can be given, opened as a copy that the library may change."""
 
-import copy
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from hypermix_fast.common.files import StrPath
 from hypermix_fast.data.images.reading import is_path
 from hypermix_fast.models.backbone import USUAL_SIZE, Backbone, in_fast_layout, resnet12_backbone
 from hypermix_fast.models.config import is_source_name, learned_from, read_config
+from hypermix_fast.models.copies import own_copy
 from hypermix_fast.models.foreign import read_resnet12
 from hypermix_fast.models.heads import UNTRAINED_HEADS, Head, HeadSource, make_head
 from hypermix_fast.models.hypermix import HyperMix
@@ -50,11 +50,11 @@ def open_model(
 
 def _open(source: Any, image_size: int | None, data_size: int | None) -> HyperMix:
     if isinstance(source, HyperMix):
-        model = copy.deepcopy(source).resize(image_size)
+        model = own_copy(source).resize(image_size)
         in_fast_layout(model.backbone)
         return model
     if isinstance(source, nn.Module) and not isinstance(source, Head):
-        return HyperMix(_wrap(copy.deepcopy(source).eval(), image_size, data_size), "cosine")
+        return HyperMix(_wrap(own_copy(source).eval(), image_size, data_size), "cosine")
     if not is_path(source):
         raise InputError(
             f"a {type(source).__name__} is not a model: give a model folder, timm:NAME, hf:NAME or a network"

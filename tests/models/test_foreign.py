@@ -1,6 +1,7 @@
 import argparse
 import os
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as f
@@ -65,6 +66,16 @@ KINDS = {
     ),
     "SKD": (lambda w: {"model": prefixed("module.", w, "classifier.bias", "rot_classifier.bias")}, CIFAR, 32),
     "FEAT": (lambda w: {"params": prefixed("encoder.", w) | prefixed("", {}, "fc.weight")}, MINI, 84),
+    "FEAT's model_best.pth.tar": (
+        lambda w: {
+            "args": argparse.Namespace(dataset="MiniImageNet"),
+            "state_dict": prefixed("encoder.", w) | prefixed("", {}, "fc.weight"),
+            "trlog": {"val_acc_dist": [np.float64(0.6)]},
+            "optimizer": {"state": {}, "param_groups": [{"lr": 0.1}]},
+        },
+        MINI,
+        84,
+    ),
     "FEAT on several GPUs": (
         lambda w: {"params": prefixed("encoder.module.", w) | prefixed("", {}, "slf_attn.w")},
         MINI,
@@ -83,6 +94,13 @@ def test_checkpoints_give_their_own_networks_features(tmp_path, weights, kind):
     torch.testing.assert_close(
         backbone(images), field_resnet12(weights, images, *normalisation), atol=1e-3, rtol=1e-3
     )
+
+
+def test_a_file_that_does_not_name_its_data_set_needs_the_user_to(tmp_path, weights):
+    torch.save({"model": weights, "epoch": 10}, path := tmp_path / "ckpt_epoch_10.pth")
+    with pytest.raises(hm.InputError, match=r"does not record.*cifar:.*mini-imagenet:"):
+        open_backbone(path, image_size=32)
+    assert open_backbone(f"mini-imagenet:{path}", image_size=32).normalisation["mean"] == list(MINI[0])
 
 
 class Command:

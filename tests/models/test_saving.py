@@ -3,9 +3,12 @@ import os
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import hypermix_fast as hm
+from hypermix_fast.data.images.resizing import CROP_RULE, Resize
 from hypermix_fast.models.heads import HEADS
+from hypermix_fast.models.hypermix import describe
 from hypermix_fast.models.timm_models import open_named
 from tests import tiny
 
@@ -50,6 +53,27 @@ def test_a_users_network_is_asked_for_by_name(tmp_path):
         hm.load(tmp_path, network=tiny.Conv2(), image_size=64)
 
 
+def write_format_1(model, folder, **changes):
+    config = {"library": "hypermix-fast", "format": 1, "kind": "model"} | describe(model) | changes
+    config["preprocessing"]["resize"] = CROP_RULE
+    tensors = {key: value.contiguous() for key, value in model.state_dict().items()}
+    save_file(tensors, folder / "model.safetensors", {"config": json.dumps(config)})
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def test_format_1_may_record_stages_that_its_network_did_not_have(tmp_path):
+    model = hm.HyperMix(hm.Backbone(tiny.Conv2(), 16)).eval()
+    write_format_1(model, tmp_path, stages=3)
+    assert torch.equal(answers(hm.load(tmp_path, network=tiny.Conv2())), answers(model))
+
+
+def test_a_model_keeps_its_resize_rule_and_new_training_takes_the_current_one(tmp_path):
+    write_format_1(tiny.model(), tmp_path)
+    hm.load(tmp_path, image_size=24).save(tmp_path / "again")
+    assert hm.load(tmp_path / "again").backbone.resize == Resize(24, CROP_RULE)
+    assert hm.train(tiny.splits(), tmp_path, steps=0).backbone.resize == Resize(16) != Resize(16, CROP_RULE)
+
+
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
@@ -59,6 +83,7 @@ def edit_config(folder, **changes):
     ("damage", "message"),
     [
         (lambda f: os.truncate(f / "model.safetensors", 9000), "truncated"),
+        (lambda f: tiny.zero_a_page(f / "model.safetensors"), "checksum"),
         (lambda f: os.truncate(f / "config.json", 50), "damaged"),
         (lambda f: (f / "model.safetensors").unlink(), "missing"),
         (lambda f: (f / "config.json").unlink(), "no config.json"),

@@ -11,6 +11,7 @@ from hypermix_fast.training.meta import MetaObjective
 from hypermix_fast.training.muon import Muon, orthogonalize
 from hypermix_fast.training.rotation import PRESETS, RotationObjective
 from hypermix_fast.training.settings import TrainSettings, train_settings
+from hypermix_fast.training.small_maps import DenseSmallMaps
 from tests import tiny
 
 DATA = tiny.splits()
@@ -99,7 +100,7 @@ def test_the_papers_pretraining_loss():
     )
 
 
-def test_each_turn_of_a_class_is_a_class_of_its_own():
+def test_each_rotation_of_a_class_is_a_class_of_its_own():
     model, objective = pretraining("best")
     batch = draw(objective)
     turns = batch["params"][:, 0, 3].long()
@@ -140,6 +141,17 @@ def test_orthogonalize_applies_the_quintic_to_the_singular_values(shape):
     for _ in range(3):
         values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
     torch.testing.assert_close(orthogonalize(matrix).double(), left * values @ right, atol=1e-4, rtol=0)
+
+
+def test_the_dense_form_of_a_small_convolution_is_the_same_convolution():
+    layer, x = tiny.seeded(
+        lambda: (torch.nn.Conv2d(48, 64, 3, padding=1, bias=False), torch.randn(128, 48, 2, 2))
+    )
+    with DenseSmallMaps():
+        found = layer(x.requires_grad_())
+    assert "Convolution" not in found.grad_fn.name()
+    results = [(y, torch.autograd.grad(y.square().mean(), [x, layer.weight])) for y in (found, layer(x))]
+    torch.testing.assert_close(*results)
 
 
 def test_a_muon_step_rescales_then_follows_the_orthogonal_gradient():

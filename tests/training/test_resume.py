@@ -86,6 +86,7 @@ def test_nothing_is_lost_to_a_kill_a_signal_or_a_full_disk(tmp_path, one_thread)
         assert {path.name for path in out.iterdir()} == {"config.json", "model.safetensors", "metrics.jsonl"}
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="torchrun needs a build with gloo and libuv")
 def test_two_processes_make_the_same_update_as_one(tmp_path):
     jobs = ["features", "finetune", "linear"]
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
@@ -107,7 +108,7 @@ def test_two_processes_make_the_same_update_as_one(tmp_path):
     [
         ({"steps": 9, "seed": 1}, "steps was 8 and is now 9; seed was 0 and is now 1"),
         ({"backbone": tiny.seeded(lambda: hm.ResNet12((4, 8, 8, 12), "early"), 1)}, "backbone was"),
-        ({"backbone": tiny.backbone(mirror=True)}, "mirror was False"),
+        ({"mirror": True}, "mirror was False"),
         ({"backbone": tiny.backbone(mean=(0, 0, 0))}, "mean was"),
         ({"data": tiny.splits() | {"train": tiny.splits()["test"]}}, "training_data was"),
     ],
@@ -116,6 +117,13 @@ def test_resuming_something_else_names_the_difference(changes, message, tmp_path
     stopped("features", tmp_path)
     with pytest.raises(hm.InputError, match=message):
         run("features", tmp_path, resume=True, **changes)
+
+
+def test_a_damaged_checkpoint_is_refused(tmp_path):
+    stopped("features", tmp_path)
+    tiny.zero_a_page(tmp_path / "checkpoint.safetensors")
+    with pytest.raises(hm.InputError, match="checksum"):
+        run("features", tmp_path, resume=True)
 
 
 def test_the_output_folder_is_guarded(tmp_path):
