@@ -181,8 +181,8 @@ class FewShotClassifier:
         check_threshold_options(keep, None)
         if keep is None and unknown is None:
             keep = self._state.keep if self._state.keep < 1 else DEFAULT_KEEP
-        inside = self._embed(known, "known")
-        outside = None if unknown is None else self._embed(unknown, "unknown")
+        inside = self._embed(each_image(known), "known")
+        outside = None if unknown is None else self._embed(each_image(unknown), "unknown")
         with self._changing:
             state = self._state
 

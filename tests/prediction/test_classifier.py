@@ -18,6 +18,7 @@ from torch.utils.data import TensorDataset
 
 import hypermix_fast as hm
 from hypermix_fast import FewShotClassifier, InputError
+from hypermix_fast.data import ImageSet
 from hypermix_fast.models.heads import Head
 from tests import tiny
 
@@ -265,6 +266,9 @@ def test_bytes_and_datasets_are_read_and_features_refused(classifier, model, sup
     dataset = TensorDataset(torch.from_numpy(pixels), torch.from_numpy(labels))
     fitted = FewShotClassifier(model).fit(dataset)
     assert fitted.predict(dataset) == FewShotClassifier(model).fit(pixels, labels).predict(pixels)
+    more = pictures("red", 6, seed=7)
+    kinds = more, ImageSet.from_arrays(more, labels), (more, labels), TensorDataset(torch.from_numpy(more))
+    assert len({fitted.calibrate(known) for known in kinds}) == 1
     with pytest.raises(InputError, match="features"):
         classifier.predict(np.random.default_rng(0).random((5, 384), np.float32))
     for bad in (["a", "b", float("nan")] * 2, [0, 1, np.nan] * 2, float("nan")):
