@@ -88,7 +88,7 @@ class Assets:
 
             def save(file: Path, row: int, corner: np.ndarray) -> None:
                 file.parent.mkdir(parents=True, exist_ok=True)
-                Image.fromarray(pixels[row, corner[0] :, corner[1] :][:height, :width]).save(file, quality=83)
+                Image.fromarray(pixels[row, corner[0] :, corner[1] :][:height, :width]).save(file, quality=81)
 
             corners = rng.integers((width + width // 8 - height, width // 8), size=(len(files), 2))
             with ThreadPoolExecutor(4) as threads:

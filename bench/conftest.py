@@ -9,7 +9,7 @@ import torch
 from bench.assets import Assets
 from bench.timing import Machine, Timer
 from hypermix_fast.cli import keep_freed_memory
-from hypermix_fast.engines.onnx.cuda import cuda_obstacle
+from hypermix_fast.engines.onnx.cuda import cuda_obstacle, load_libraries
 
 
 def pytest_addoption(parser):
@@ -53,8 +53,10 @@ def timer(benchmark, record_property, machine):
 @pytest.fixture
 def onnx_device(machine):
     """The machine's device, as ONNX Runtime names it. A build without the CUDA provider skips the case."""
-    if machine.device.type == "cuda" and (obstacle := cuda_obstacle()):
-        pytest.skip(f"ONNX Runtime cannot use CUDA: {obstacle}")
+    if machine.device.type == "cuda":
+        if obstacle := cuda_obstacle():
+            pytest.skip(f"ONNX Runtime cannot use CUDA: {obstacle}")
+        load_libraries()
     return machine.device.type
 
 

@@ -131,6 +131,8 @@ def test_readers(timer, machine, assets, reader, size, tmp_path, monkeypatch):
     """Open and decode. An item is an image."""
     if machine.smoke and size > SIZE:
         pytest.skip("a smoke run takes one shape")
+    if reader == "CSV":
+        pytest.importorskip("chardet")
     monkeypatch.setenv("HYPERMIX_FAST_CACHE", str(tmp_path / "cache"))
     classes = machine.size((20, 60 if size == SIZE else 10), (8, 20))
     source, images, path = assets.pngs(*classes), synthetic_images(*classes), tmp_path / "data"

@@ -17,7 +17,7 @@ from hypermix_fast.common.files import read_json
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="the report ends process groups")
 
 CRASHES = """
-import ctypes, time
+import ctypes
 ruined = []
 def test_first(): pass
 def test_segfault(): ctypes.string_at(0)
