@@ -101,7 +101,8 @@ def _ops_in_a_graph(rows: Rows) -> Iterator[Row]:
 
 def _ops_by_shape(rows: Rows) -> Iterator[Row]:
     cases, work = rows.cases("shape ", "eager", "compile"), "Each op at 2 to 1,000 ways"
-    yield each("op_shapes", f"{work} against eager", cases, lambda sides: speed_up(sides, "eager"), 1)
+    eager = rows.cases("shape ", "eager")
+    yield each("op_shapes", f"{work} against eager", eager, lambda sides: speed_up(sides, "eager"), 1)
     yield each(
         "op_shapes", f"{work} against `torch.compile`", cases, lambda s: speed_up(s, "compile"), 1 / 1.1
     )

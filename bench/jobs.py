@@ -72,8 +72,8 @@ class Job:
         return {test for test, entry in read_journal(self.journal).items() if entry["outcome"] != WAITING}
 
 
-def run_jobs(jobs: Sequence[Job], deadline: float, save: Callable[[], None]) -> None:
-    """Run the jobs side by side, until they end or `time.monotonic()` reaches the deadline."""
+def run_jobs(jobs: Sequence[Job], deadline: float, save: Callable[[], None] | None = None) -> None:
+    """Run the jobs side by side until they end or `time.monotonic()` reaches the deadline."""
     try:
         for job in jobs:
             job.start()
@@ -82,11 +82,10 @@ def run_jobs(jobs: Sequence[Job], deadline: float, save: Callable[[], None]) -> 
             time.sleep(0.2)
             for job in running:
                 job.advance()
-            if time.monotonic() > saved + _SAVE_SECONDS:
+            if save and time.monotonic() > saved + _SAVE_SECONDS:
                 save()
                 saved = time.monotonic()
     finally:
         for job in jobs:
             if job.process and not job.done:
                 job.kill()
-        save()

@@ -142,7 +142,7 @@ def _ops(results: Results, prefix: str, *rivals: str) -> str:
 
 def _shapes(results: Results) -> str:
     grid: dict[str, dict[str, Sides]] = {}
-    for sides in results.each_case("gpu: shape ", "ours", "eager", "compile"):
+    for sides in results.each_case("gpu: shape ", "ours"):
         ours = sides["ours"]
         shape = (
             ", ".join(map(str, ours["shape"])) + f"; {ours['dtype']}" + "; not tuned" * (not ours["tuned"])
@@ -151,12 +151,19 @@ def _shapes(results: Results) -> str:
     ops = list(dict.fromkeys(op for cases in grid.values() for op in cases))
     rows = [
         (
-            [shape, *(_ratio(cases[op], "eager", "compile") if op in cases else "" for op in ops)],
+            [shape, *(_shape_cell(cases[op]) if op in cases else "" for op in ops)],
             [sides["ours"] for sides in cases.values()],
         )
         for shape, cases in grid.items()
     ]
     return _table(results, ["Episodes, ways, queries, features", *(f"`{op}`" for op in ops)], rows)
+
+
+def _shape_cell(sides: Sides) -> str:
+    text = _ratio(sides, "eager", "compile")
+    if "triton" in sides:
+        text += f" ({_ratio(sides | {'ours': sides['triton']}, 'eager', 'compile')})"
+    return text
 
 
 def _sweep(results: Results) -> str:
@@ -204,5 +211,5 @@ def _plot(path: Path, rows: list[Row], commits: str) -> None:
     axes.xaxis.set_major_formatter("{x:g}")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
+    figure.legend(loc="outside upper right", frameon=False)
     figure.savefig(path, dpi=110)

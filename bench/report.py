@@ -90,11 +90,14 @@ def _measure(
             benchmarks |= {file: {"outcome": WAITING} for file in files if suite_of(file) not in listed}
         results.save_run(run, _test_results(tests) | benchmarks)
 
-    if machine == "gpu":
-        preparing = _preparing_jobs(chosen, options, scratch, args.smoke)
-        limit = time.monotonic() + suites.UNTIMED_SECONDS if timed and not args.smoke else deadline
-        run_jobs(tests + preparing, min(limit, deadline), save)
-    run_jobs(timed, deadline, save)
+    try:
+        if machine == "gpu":  # Nothing is saved meanwhile, as a test compares the pages with their results.
+            preparing = _preparing_jobs(chosen, options, scratch, args.smoke)
+            limit = time.monotonic() + suites.UNTIMED_SECONDS if timed and not args.smoke else deadline
+            run_jobs(tests + preparing, min(limit, deadline))
+        run_jobs(timed, deadline, save)
+    finally:
+        save()
 
 
 def _split(arguments: list[str], processes: int, scratch: Path) -> list[Job]:

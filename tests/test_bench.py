@@ -26,6 +26,12 @@ def test_ruins_the_process(): ruined.append(True); raise RuntimeError("an illega
 def test_after_the_ruin(): assert not ruined
 def test_segfault_at_the_end(): ctypes.string_at(0)
 """
+LATE_ERROR = """
+import torch
+def fail(): raise RuntimeError("an illegal memory access")
+def test_launch(): torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, fail
+def test_next(): torch.cuda.is_initialized() and torch.cuda.synchronize()
+"""
 HANG = "import time\ndef test_hang(): time.sleep(600)\ndef test_last(): pass\n"
 
 
@@ -42,7 +48,7 @@ def outcomes(job):
 
 
 def run(*jobs):
-    run_jobs(jobs, time.monotonic() + 300, lambda: None)
+    run_jobs(jobs, time.monotonic() + 300)
 
 
 @posix_only
@@ -67,6 +73,12 @@ def test_parts_share_the_tests_out_across_crashes(tmp_path):
     jobs = [job_of(tmp_path, {"test_crashes.py": CRASHES}, f"--part={part}/2") for part in (1, 2)]
     run(*jobs)
     assert [list(outcomes(job).values()) for job in jobs] == [["passed"] * 3, ["failed"] * 3]
+
+
+@posix_only
+def test_a_kernels_late_error_fails_the_test_that_launched_it(tmp_path):
+    run(job := job_of(tmp_path, {"test_late.py": LATE_ERROR}, "-ptests.conftest"))
+    assert outcomes(job) == {"test_launch": "failed", "test_next": "passed"}
 
 
 def hung_job(folder):
