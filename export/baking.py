@@ -32,7 +32,7 @@ def bake(graphs: dict[str, ModelProto], classifier: FewShotClassifier) -> ModelP
     for node in (*backbone.graph.node, *hypernetwork.graph.node, *scoring.graph.node):
         editor.keep(node)
 
-    # A maximum can pass over NaN. This is 0, or NaN if any logit is not finite.
+    # A maximum can ignore NaN. This term is 0, or NaN if any logit is not finite, and makes the score NaN.
     broken = editor.add("ReduceSum", editor.add("Sub", "logits", "logits"), [2], keepdims=0)
     editor.add("Squeeze", editor.add("Add", classifier.score, broken), [0], output="score")
     editor.add("Squeeze", "prediction", [0], output="best")
@@ -55,7 +55,7 @@ def bake(graphs: dict[str, ModelProto], classifier: FewShotClassifier) -> ModelP
 
 
 def _round_up(threshold: float) -> np.float32:
-    """The float32 that keeps the same float32 scores as `threshold` does."""
+    """The smallest float32 that is at least `threshold`, so that the same scores pass."""
     with np.errstate(over="ignore"):
         nearest = np.float32(threshold)
     return nearest if float(nearest) >= threshold else np.nextafter(nearest, np.float32(np.inf))

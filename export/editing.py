@@ -11,7 +11,7 @@ from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 
 class Editor:
-    """Reads `model`, and builds its successor from the nodes given to `keep` and `add`."""
+    """Reads `model`, and builds a new model from the nodes given to `keep` and `add`."""
 
     def __init__(self, model: ModelProto, prefix: str) -> None:
         self.model, self.prefix = model, prefix
@@ -66,7 +66,7 @@ class Editor:
         return self._made[key]
 
     def add(self, op: str, *inputs: Any, output: str = "", **attributes: Any) -> str:
-        """Append a node, and name its result. An input is a value's name, or an array."""
+        """Append a node, and return its result's name. An input is a value's name, or an array."""
         names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
         name = f"{self.prefix}_{op}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(op, names, [output or name], name, **attributes))

@@ -95,7 +95,8 @@ def export_onnx(
             scorer = EpisodeScorer(scratch, device=device, exact=precision == "fp32")
             errors = check_export(scorer, reference, images, expected)
             if examples is not None:
-                classifier = FewShotClassifier(scorer).fit(examples, keep=keep, threshold=threshold)
+                classifier = FewShotClassifier(scorer, progress=progress)
+                classifier.fit(examples, keep=keep, threshold=threshold)
             if classifier is not None:
                 _write(scratch, {files.CLASSIFIER: bake(graphs, classifier)}, config)
                 check_classifier(scorer.runtime.open(scratch / files.CLASSIFIER), classifier, images)

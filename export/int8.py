@@ -2,6 +2,7 @@
 
 ONNX Runtime fuses each pair with the node between into an integer kernel. Activations, sums and pools that
 follow a convolution get pairs too, so a CNN stays in integers from its first layer to its spatial mean.
+A tensor's grid is its scale (the step between its 256 values) and its zero point.
 """
 
 from collections.abc import Callable
@@ -23,11 +24,11 @@ _BATCH = 8
 
 
 class _Seen(NamedTuple):
-    """What a tensor held during calibration."""
+    """A tensor's range and channel means during calibration."""
 
     low: float
     high: float
-    means: NDArray[Any]  # of each channel
+    means: NDArray[Any]
 
 
 def to_int8(model: ModelProto, images: Pixels, advance: Callable[[int], None]) -> ModelProto:
@@ -92,7 +93,7 @@ def _takes_colours(editor: Editor, conv: NodeProto) -> bool:
 
 
 def _choose(editor: Editor) -> tuple[set[str], list[str]]:
-    """The results of the nodes that will run in integers, and the tensors that need a grid."""
+    """The results of the nodes that will run in integers, and the tensors that need a scale and zero point."""
     chosen: set[str] = set()
     held: set[str] = set()
     tensors: dict[str, None] = {}
@@ -104,9 +105,9 @@ def _choose(editor: Editor) -> tuple[set[str], list[str]]:
         elif node.op_type not in _FOLLOWERS or not held.issuperset(node.input) or len(node.output) > 1:
             continue
         chosen.add(result)
-        if node.op_type != "MatMul":  # A linear layer's sums go on as floats, to a norm or a GELU.
+        if node.op_type != "MatMul":  # A linear layer's result stays in floats, for the norm or GELU after it.
             held.add(result)
-            # A ReLU is free: it is the grid of its result, which starts at zero.
+            # Before a ReLU no grid is needed: that of the ReLU's result starts at zero, and so clips.
             if [reader.op_type for reader in editor.readers[result]] != ["Relu"] or "Pool" in node.op_type:
                 tensors[result] = None
     return chosen, list(tensors)
@@ -125,7 +126,7 @@ def _calibrate(
             means = values.mean((0, 2, 3)) if values.ndim == 4 else np.zeros(0)
             records[name].append(_Seen(values.min(), values.max(), means))
         advance(len(batch))
-    # The mean of the batches' extremes, unlike the extreme of all, spends no steps on one odd image.
+    # Average the batches' extremes, so that one unusual image does not stretch the range.
     return {
         name: _Seen(*(np.mean(part, 0) for part in zip(*seen, strict=True))) for name, seen in records.items()
     }
@@ -143,7 +144,7 @@ def _weights(editor: Editor, node: NodeProto, input_step: np.float32, input_mean
     conv = node.op_type == "Conv"
     weight = editor.array(node.input[1])
     steps = np.abs(weight).max((1, 2, 3) if conv else 0, keepdims=True) / WEIGHT_LIMIT
-    if conv:  # A filter that has all but died must still leave its bias room in 32 bits.
+    if conv:  # With nearly zero weights, the step would be too small for the bias to fit in 32 bits.
         steps = np.maximum(steps, np.abs(editor.bias(node)).reshape(steps.shape) / input_step / 2**30)
     steps = np.maximum(steps, 1e-20).astype(np.float32)
     rounded = np.rint(weight / steps)
@@ -152,7 +153,7 @@ def _weights(editor: Editor, node: NodeProto, input_step: np.float32, input_mean
         editor.add("DequantizeLinear", rounded.astype(np.int8), steps.ravel(), zeros, axis=int(not conv))
     ]
     if conv:
-        # The bias takes up the mean error that rounding the weights makes (Nagel et al., 2019).
+        # The bias corrects the mean error from rounding the weights (Nagel et al., 2019).
         groups = attributes(node).get("group", 1)
         errors = (weight - rounded * steps).sum((2, 3)).reshape(groups, len(weight) // groups, -1)
         bias = editor.bias(node) + (errors @ input_means.reshape(groups, -1, 1)).ravel()

@@ -20,7 +20,7 @@ def simplify(model: ModelProto) -> ModelProto:
 
 
 def _without_empty_masks(model: ModelProto) -> ModelProto:
-    """While it is traced, transformers adds an attention mask that hides nothing. Drop it and its NaN guard."""
+    """While it is traced, transformers adds an attention mask that hides nothing. Drop it and its guard."""
     editor = Editor(model, "unmasked")
     same: dict[str, str] = {}
     for node in model.graph.node:
@@ -79,7 +79,7 @@ def _fold_batch_norm(editor: Editor, norm: NodeProto) -> bool:
         return False
     gain, shift, mean, variance = map(editor.array, norm.input[1:])
     gain = gain / np.sqrt(variance + np.float32(attributes(norm).get("epsilon", 1e-5)))
-    # A maximum commutes with a positive gain only, so a negative one leaves its sign behind the pool.
+    # Only a positive gain can move before a max pool, so a negative gain's sign is applied after it.
     signs = np.where(gain < 0, np.float32(-1 if pool else 1), np.float32(1))
     weight = editor.array(conv.input[1])
     per_filter = (-1, *[1] * (weight.ndim - 1))

@@ -1,17 +1,20 @@
-"""Removing a backbone's arithmetic on shapes, which the CUDA provider would leave on the CPU.
+"""Removing a backbone's arithmetic on constants and shapes, which the CUDA provider may leave on the CPU.
 
 Only the batch size varies, so a shape can be a constant with one -1 in it.
 """
 
+from itertools import chain
+
 import numpy as np
 import onnx
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from hypermix_fast.engines.onnx.runtime import Runtime
-from hypermix_fast.export.editing import Editor, attributes
+from hypermix_fast.export.editing import Editor, attributes, reads
 
 
 def with_static_shapes(model: ModelProto) -> ModelProto:
+    model = _fold_constants(model)
     editor = Editor(model, "static")
     varying = [
         node.output[0]
@@ -34,6 +37,26 @@ def with_static_shapes(model: ModelProto) -> ModelProto:
                 if size > 0:
                     axis.dim_value = size
     return onnx.shape_inference.infer_shapes(result)
+
+
+def _fold_constants(model: ModelProto) -> ModelProto:
+    """Work out what does not depend on the images. The exporter skips large tensors, such as embeddings."""
+    editor, fixed = Editor(model, "folded"), []
+    known = {"", *editor.constants}
+    for node in model.graph.node:
+        if node.input and known.issuperset(reads(node)):
+            known.update(node.output)
+            fixed.append(node)
+        else:
+            editor.keep(node)
+    if not (names := [name for node in fixed for name in node.output if name]):
+        return model
+    used = [editor.constants[name] for name in {*chain(*map(reads, fixed))} & editor.constants.keys()]
+    graph = helper.make_graph(fixed, "constants", [], [ValueInfoProto(name=name) for name in names], used)
+    part = helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
+    for name, value in zip(names, Runtime("cpu").open(part.SerializeToString()).run({}, names), strict=True):
+        editor.constants[name] = numpy_helper.from_array(value, name)
+    return editor.finish()
 
 
 def _measure(editor: Editor, names: list[str]) -> dict[str, list[int]]:

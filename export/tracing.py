@@ -28,7 +28,7 @@ OPSET = 18  # From opset 22, MaxPool has no CUDA kernel.
 IR_VERSION = 8  # The lowest that holds opset 18, so that old runtimes load the files.
 
 _RESULTS = ("logits", "prediction", *LOGIT_SCORES)
-# A prefix tells an input from the output of an earlier graph that has the same name.
+# The prefix "in." separates an input from an earlier graph's output of the same name.
 _GRAPHS = {
     files.BACKBONE: (["images"], ["features"]),
     files.HYPERNETWORK: (["in.features"], ["codes", "vectors"]),
@@ -108,7 +108,7 @@ def trace(module: nn.Module, examples: dict[str, tuple[Tensor, int]], outputs: S
             program = torch.onnx.export(
                 traced, input_names=list(examples), output_names=outputs, opset_version=OPSET, verbose=False
             )
-    except Exception as error:  # The tracer raises many kinds, and wraps the one that tells.
+    except Exception as error:  # The tracer raises many kinds of error, and wraps the informative one.
         cause = str(error.__cause__ or error).strip().split("\n")[0]
         raise InputError(f"torch cannot export this model to ONNX: {cause}") from error
     assert program is not None
@@ -126,7 +126,7 @@ def trace(module: nn.Module, examples: dict[str, tuple[Tensor, int]], outputs: S
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter warns of its own internals. What matters is checked against torch afterwards."""
+    """Silence the exporter's warnings about its internals. The result is checked against torch anyway."""
     before = logging.root.manager.disable
     logging.disable(max(before, logging.ERROR))
     try:

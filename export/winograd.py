@@ -16,7 +16,7 @@ from hypermix_fast.common.arrays import Floats
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.export.editing import Editor, attributes
 
-# With less of the work than this in such layers, ONNX Runtime's own layout is as fast.
+# If 3x3 layers hold a smaller share of the work than this, the plain graph is as fast.
 _MIN_SHARE = 0.6
 # Layers with fewer pairs of input and output channels spend more on the transforms than they save.
 MIN_CHANNEL_PAIRS = 2048
@@ -110,7 +110,7 @@ class _Rewriter(Editor):
         return gained / max(total, 1)
 
     def rewrite(self) -> ModelProto:
-        """Every map is also offered in its usual layout; `finish` drops those that nothing reads."""
+        """Every map is also converted back to [B, C, H, W]. `finish` drops the conversions that nothing reads."""
         for node in self.model.graph.node:
             result = node.output[0]
             if rows := self._in_rows(node):
@@ -123,7 +123,7 @@ class _Rewriter(Editor):
         return self.finish()
 
     def _in_rows(self, node: NodeProto) -> str | None:
-        """The node's result as rows, if it is better made so."""
+        """The node's result as rows, or None if the node should stay as it is."""
         source = node.input[0] if node.input else ""
         if source not in self.maps or node.output[0] not in self.maps or len(node.output) > 1:
             return None

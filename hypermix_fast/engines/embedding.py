@@ -68,7 +68,8 @@ def _embed(
         return pixels, examine(rows, pixels)
 
     # A short last chunk joins the one before it, or a GPU would prepare another batch size for it alone.
-    chunks = np.split(chosen, range(step, len(chosen) - step // 4, step))
+    short = step // 4 if engine.hardware == "cuda" else 0
+    chunks = np.split(chosen, range(step, len(chosen) - short, step))
     parts, extras = [], []
     engine.expect(len(chosen))
     with track("Embedding images", len(chosen), progress) as advance:

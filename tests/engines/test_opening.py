@@ -71,6 +71,7 @@ def test_what_makes_no_sense_is_refused(model, options, message):
 def test_chunks_give_the_features_and_hashes_of_the_whole(monkeypatch, count):
     monkeypatch.setattr(embedding, "chunk_size", lambda *_: 8)
     engine, images = open_engine(tiny.model(), device="cpu"), tiny.splits()["val"]
+    engine.hardware = "cuda"
     rows = np.random.default_rng(0).permutation(len(images))[:count]
     features, hashes = embedding.embed_and_hash(engine, images, rows)
     np.testing.assert_allclose(features, engine.embed(images.load(rows, tiny.SIZE)), atol=1e-5)

@@ -1,6 +1,5 @@
 """Tiny models, each traced once for all of the tests and precisions that use it."""
 
-import sys
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -39,12 +38,11 @@ def own():
 
 
 def hf():
-    sys.modules.setdefault("kernels", None)  # In a checkout, ours hides the package that transformers wants.
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "patch_size": 4}
     # Its position embeddings are for another image size, as those of facebook/dinov2-small are.
     network = transformers.Dinov2Model(
-        transformers.Dinov2Config(image_size=24, initializer_range=0.3, **sizes)
+        transformers.Dinov2Config(image_size=160, initializer_range=0.3, **sizes)
     )
     description = {"kind": "hf", "name": str(Path(__file__).parent), "pooled": True}
     return HyperMix(Backbone(network, 16, adapter=HuggingFaceAdapter(description)), "cosine")

@@ -52,7 +52,8 @@ def test_it_is_an_engine_and_says_what_runs(exports, scorer):
 
 @pytest.mark.parametrize("group", [1024, 30])
 def test_ragged_episodes_score_as_each_does_alone(scorer, pixels, in_torch, monkeypatch, group):
-    monkeypatch.setattr(serving, "chunk_size", lambda *_: group)
+    monkeypatch.setattr(serving, "_GROUP_IMAGES", group)
+    monkeypatch.setattr(serving, "chunk_size", lambda *_: 1)
     random, names = np.random.default_rng(0), np.array(["ant", "bee", "cat", "dog"])
     sizes = [(1, 1, 1), (9, 4, 2), (3, 2, 0), (5, 3, 7), (2, 2, 3)]
     support, queries = ([random.choice(pixels, size[i], replace=False) for size in sizes] for i in (0, 2))
@@ -87,6 +88,13 @@ def test_a_fixed_support_set_scores_an_endless_stream(scorer, pixels, in_torch):
     assert [part.shape for part in fixed.score([], "logits")] == [(0, 3), (0,)]
     with pytest.raises(InputError, match=r"missing\.png"):
         fixed.score([pixels[0], "missing.png"])
+
+
+def test_a_support_set_and_its_queries_may_be_folders(exports, scorer, tmp_path):
+    write_class_folders(exports.images.select(np.arange(0, 24, 4)), tmp_path, 16)
+    paths = sorted(tmp_path.rglob("*.png"))
+    wanted = scorer.with_support(paths, [path.parent.name for path in paths]).score(paths)
+    np.testing.assert_equal(scorer.with_support(tmp_path).score(tmp_path), wanted)
 
 
 def test_chunks_and_hard_labels_change_nothing(scorer, pixels, monkeypatch):

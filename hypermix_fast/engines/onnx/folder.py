@@ -1,4 +1,4 @@
-"""The files of an exported folder, and the record that tells when one is not what was exported."""
+"""The files of an exported folder, and the sizes and checksums that detect a damaged or swapped one."""
 
 import hashlib
 from pathlib import Path

@@ -79,7 +79,7 @@ class Runtime:
         """`batch` fixes the axis B, so that all arithmetic on shapes is done once, as the graph loads."""
         options = ort.SessionOptions()
         options.intra_op_num_threads = 1 if self.kind == "cuda" else threads or self.threads
-        options.log_severity_level = 3
+        options.log_severity_level = 4  # Errors are raised anyway, and some are expected.
         # Each session has its own threads, which would go on spinning while the next one works.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if batch:

@@ -1,7 +1,6 @@
 """An exported model in ONNX Runtime. Nothing here imports torch or onnx."""
 
 import shutil
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from hypermix_fast.common.arrays import Floats, as_array, check_finite
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.files import StrPath, write_json
 from hypermix_fast.common.outputs import CONFIG
-from hypermix_fast.data import ImageSource, Resize
+from hypermix_fast.data import Resize
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.data.images.pixels import Pixels
 from hypermix_fast.engines.batching import CHUNK_FLOATS
@@ -29,7 +28,7 @@ from hypermix_fast.models.config import UNIT_RANGE_LIMIT, read_config
 _CPU_PIXELS = 2**16  # A batch of this size stays in the cache.
 _SMALL_BATCH = 8
 _BATCHES_A_THREAD = 4
-# Fewer images than this do not repay reading Winograd's filters, which are four times the size.
+# With fewer images, reading the Winograd graph's four times larger filters costs more than it saves.
 _WINOGRAD_IMAGES = 16
 
 
@@ -105,11 +104,12 @@ class EpisodeScorer:
         """
         return score_images(self, support_images, support_labels, query_images, output)
 
-    def with_support(self, images: Iterable[ImageSource], labels: Any) -> SupportSet:
+    def with_support(self, images: Any, labels: Any = None) -> SupportSet:
         """Fit one support set, to score any number of queries against it.
 
         Args:
-            images: The S support images: paths, Pillow images or arrays, of any size.
+            images: The S support images: paths, Pillow images or arrays, of any size. Without `labels`,
+                class folders or any other kind of labelled data.
             labels: Numbers or text [S], or soft labels [S, N].
         """
         return SupportSet(self, images, labels)
@@ -157,7 +157,7 @@ class EpisodeScorer:
         fast = len(images) >= _WINOGRAD_IMAGES and files.WINOGRAD in self.config["files"]
         features = np.empty((len(images), self.dim), np.float32)
         starts, threads = range(0, len(images), size), self.runtime.threads
-        # A batch to each thread beats sharing out each op, as no thread waits for another.
+        # Giving each thread whole batches is faster than splitting each op, as no thread waits for another.
         apart = threads > 1 and len(starts) >= _BATCHES_A_THREAD * threads
         backbone = self.graph(files.WINOGRAD if fast else files.BACKBONE, 1 if apart else None)
 
@@ -210,7 +210,7 @@ class EpisodeScorer:
         values = np.empty((episodes, asked, ways) if score == "logits" else (episodes, asked), np.float32)
         best = np.empty((episodes, asked), np.int64)
         rows = max(1, CHUNK_FLOATS[self.hardware] // (self.dim + ways))
-        # One episode's queries are split too, but never so finely that fitting its weights again would rule.
+        # An episode's queries are split too. Each part fits the weights again, so the parts are kept large.
         step, width = max(1, rows // (shots + asked)), max(rows, 4 * shots)
         head, tables = self.graph(files.HEAD), {"codes": table.codes, "vectors": table.vectors}
         for start in range(0, episodes, step):
@@ -305,7 +305,7 @@ def _pixels(images: NDArray[Any], size: int) -> Pixels:
 
 
 def _indices(name: str, indices: Indices, axes: str, rows: int) -> Indices:
-    """ONNX would count a negative index from the end, and its CUDA provider reads zeros past it."""
+    """Check the range here: ONNX wraps a negative index, and its CUDA provider reads zeros past the end."""
     indices = np.asarray(indices)
     if indices.ndim != len(axes.split()) or indices.dtype.kind not in "iu":
         raise InputError(f"{name} must be whole numbers [{axes}], not {indices.dtype} {list(indices.shape)}")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hypermix_fast.common.arrays import Floats, as_array
 from hypermix_fast.common.errors import InputError, check_choice
 from hypermix_fast.common.machine import ahead
-from hypermix_fast.data import ImageSource, Resize, read_images
+from hypermix_fast.data import ImageSource, Resize, each_image, open_support, read_images
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.data.images.failures import raise_failures
 from hypermix_fast.data.images.pixels import Pixels, is_array
@@ -21,6 +21,8 @@ from hypermix_fast.engines.onnx import folder as files
 from hypermix_fast.engines.protocol import Engine
 from hypermix_fast.engines.support import FittedSupport
 
+_GROUP_IMAGES = 1024
+
 
 class SupportSet:
     """One support set, whose weights stay on the device. `EpisodeScorer.with_support` makes it.
@@ -29,19 +31,22 @@ class SupportSet:
 
     Args:
         engine: The scorer that runs the model.
-        images: The S support images.
-        labels: Numbers or text [S], or soft labels [S, N].
+        images: The S support images, or any kind of labelled data.
+        labels: Numbers or text [S], or soft labels [S, N]. Leave them out for labelled data.
     """
 
-    def __init__(self, engine: Engine, images: Iterable[ImageSource], labels: Any) -> None:
-        pixels, numbers, self.classes = _read_support(images, labels, engine.resize)
+    def __init__(self, engine: Engine, images: Any, labels: Any = None) -> None:
+        if labels is None:
+            images = open_support(images)
+            labels = np.array(images.classes)[images.labels]
+        pixels, numbers, self.classes = _read_support(each_image(images), labels, engine.resize)
         self._support = FittedSupport(engine, engine.embed(pixels), numbers)
 
     def score(self, images: Iterable[ImageSource], output: str | None = None) -> tuple[Floats, NDArray[Any]]:
         """Return the scores [Q] and the predicted labels [Q] of Q images.
 
         Args:
-            images: Paths, Pillow images or arrays, of any size.
+            images: Paths, Pillow images or arrays of any size, a folder, or any other kind of data.
             output: The name of a score, or "logits". The default is the model's own score.
         """
         score = choose_score(self._support.engine, output)
@@ -65,7 +70,7 @@ class SupportSet:
     def _batches(
         self, images: Iterable[ImageSource], score: str, size: int | None
     ) -> Iterator[tuple[Floats, NDArray[Any]]]:
-        for batch in self._support.score_images(images, score, size):
+        for batch in self._support.score_images(each_image(images), score, size):
             raise_failures(batch.images.failures)
             yield batch.scores, self.classes[batch.best]
 
@@ -101,7 +106,7 @@ def score_images(
             "for one support set, use with_support"
         )
     episodes = (_read_episode(i, support[i], labels[i], queries[i], engine.resize) for i in range(counts[0]))
-    groups = _groups(episodes, chunk_size(engine.hardware, engine.image_size))
+    groups = _groups(episodes, max(_GROUP_IMAGES, chunk_size(engine.hardware, engine.image_size)))
     # The next group is read while this one is scored.
     ready = takewhile(bool, ahead(repeat(partial(next, groups, None))))
     results = (result for group in ready if group for result in _score_group(engine, group, score))
@@ -130,20 +135,11 @@ def check_soft_labels(labels: Floats) -> None:
         raise InputError("an episode's soft labels are all zero, so it has no class")
 
 
-def _read(images: Any, resize: Resize) -> Pixels:
-    """Pixels that are already what the model takes are not copied."""
-    if is_array(images) and tuple(images.shape[1:]) == (resize.size, resize.size, 3):
-        images = as_array(images)
-        if images.dtype == np.uint8:
-            return images
-    return read_images(images, resize)
-
-
 def _read_episode(number: int, support: Any, labels: Any, queries: Any, size: Resize) -> _Episode:
     try:
         pixels, labels, classes = _read_support(support, labels, size)
         soft = labels if labels.ndim == 2 else labels[:, None] == np.arange(len(classes))
-        return _Episode(pixels, soft, classes, _read(queries, size))
+        return _Episode(pixels, soft, classes, read_images(queries, size))
     except InputError as error:
         raise InputError(f"episode {number}: {error}") from error
 
@@ -152,7 +148,7 @@ def _read_support(
     images: Iterable[ImageSource], labels: Any, size: Resize
 ) -> tuple[Pixels, NDArray[Any], NDArray[Any]]:
     """Return pixels [S, H, W, 3], class numbers [S] or soft labels [S, N], and each class's label."""
-    pixels, labels = _read(images, size), as_array(labels)
+    pixels, labels = read_images(images, size), as_array(labels)
     if not len(pixels):
         raise InputError("there are no support images")
     if labels.ndim not in (1, 2) or len(labels) != len(pixels):

@@ -86,7 +86,7 @@ class JpegReader:
         return [row for part in rows for row in part], np.concatenate(squares)
 
     def _decode(self, files: list[_Jpeg], resize: Resize) -> tuple[list[int], Pixels]:
-        from torchvision.io import ImageReadMode, decode_jpeg
+        from torchvision.io import ImageReadMode, decode_jpeg  # type: ignore[import-untyped]
 
         alike: dict[Any, list[int]] = {}
         for number, file in enumerate(files):
