@@ -93,7 +93,7 @@ def _takes_colours(editor: Editor, conv: NodeProto) -> bool:
 
 
 def _choose(editor: Editor) -> tuple[set[str], list[str]]:
-    """The results of the nodes that will run in integers, and the tensors that need a scale and zero point."""
+    """The results of the nodes that will run in integers, and the tensors that need a grid."""
     chosen: set[str] = set()
     held: set[str] = set()
     tensors: dict[str, None] = {}
@@ -105,7 +105,9 @@ def _choose(editor: Editor) -> tuple[set[str], list[str]]:
         elif node.op_type not in _FOLLOWERS or not held.issuperset(node.input) or len(node.output) > 1:
             continue
         chosen.add(result)
-        if node.op_type != "MatMul":  # A linear layer's result stays in floats, for the norm or GELU after it.
+        if (
+            node.op_type != "MatMul"
+        ):  # A linear layer's result stays in floats, for the norm or GELU after it.
             held.add(result)
             # Before a ReLU no grid is needed: that of the ReLU's result starts at zero, and so clips.
             if [reader.op_type for reader in editor.readers[result]] != ["Relu"] or "Pool" in node.op_type:

@@ -11,7 +11,7 @@ from hypermix_fast.data import ImageSet
 from hypermix_fast.data.images.reading import is_path
 from hypermix_fast.engines.engine import ModelSource, engine_of, is_export
 from hypermix_fast.engines.torch_engine import TorchEngine, open_torch_engine
-from hypermix_fast.engines.views import eval_view
+from hypermix_fast.models.copies import eval_view
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.tensors import read_tensors
 from hypermix_fast.prediction.classifier import FewShotClassifier

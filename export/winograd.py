@@ -110,7 +110,7 @@ class _Rewriter(Editor):
         return gained / max(total, 1)
 
     def rewrite(self) -> ModelProto:
-        """Every map is also converted back to [B, C, H, W]. `finish` drops the conversions that nothing reads."""
+        """Every map is also converted back to [B, C, H, W]. `finish` drops the unused conversions."""
         for node in self.model.graph.node:
             result = node.output[0]
             if rows := self._in_rows(node):

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.files import StrPath
 from hypermix_fast.data.images.reading import is_path
-from hypermix_fast.engines.embedding import embed_images
 from hypermix_fast.engines.protocol import Engine
 from hypermix_fast.models.config import is_source_name, read_config
 
@@ -14,8 +13,6 @@ if TYPE_CHECKING:
     from torch import nn
 
     from hypermix_fast.models.heads import HeadSource
-
-__all__ = ["Engine", "ModelSource", "embed_images", "open_engine"]
 
 
 class HasEngine(Protocol):

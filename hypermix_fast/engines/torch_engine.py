@@ -17,13 +17,14 @@ from hypermix_fast.data import Resize
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.data.images.batches import Reader
 from hypermix_fast.engines.batching import CHUNK_FLOATS, gpu_batch_size
+from hypermix_fast.engines.forking import survive_fork
 from hypermix_fast.engines.protocol import FORKED_CUDA
 from hypermix_fast.engines.speedups.compiling import CompiledWhenLong, Run
 from hypermix_fast.engines.speedups.half import DTYPES, auto_precision, half_copy
 from hypermix_fast.engines.speedups.jpeg import JpegReader
 from hypermix_fast.engines.speedups.uploads import new_stream, upload_batches
-from hypermix_fast.engines.views import eval_view, survive_fork
 from hypermix_fast.models.backbone import Backbone
+from hypermix_fast.models.copies import eval_view
 from hypermix_fast.models.devices import DeviceName, pick_device
 from hypermix_fast.models.heads import UNTRAINED_HEADS, Head, HeadSource, make_head
 from hypermix_fast.models.hypermix import HyperMix, write_model

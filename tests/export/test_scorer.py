@@ -19,7 +19,7 @@ from hypermix_fast.engines.onnx import scorer as scorer_module
 from hypermix_fast.engines.onnx import serving
 from hypermix_fast.engines.onnx.scorer import EpisodeScorer
 from hypermix_fast.engines.protocol import Engine
-from hypermix_fast.engines.views import eval_view
+from hypermix_fast.models.copies import eval_view
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-3}
 
