@@ -1,4 +1,4 @@
-"""Use a network that returns a dict, and let the head see its earlier stages: `python own_adapter.py DATA OUT`."""
+"""Use a network that returns a dict, with its earlier stages: `python own_adapter.py DATA OUT`."""
 
 import sys
 

@@ -48,6 +48,8 @@ class Backbone(nn.Module):
 
     mean: Tensor
     std: Tensor
+    stages: int
+    widths: list[int]
 
     def __init__(
         self,
@@ -198,7 +200,7 @@ class Backbone(nn.Module):
 def in_fast_layout(backbone: Backbone) -> Backbone:
     """Put the weights in channels-last order where that is safe. Only for a network that is our own copy."""
     if backbone.adapter.channels_last:
-        backbone.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        backbone.network.to(memory_format=torch.channels_last)
     return backbone
 
 

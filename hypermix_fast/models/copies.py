@@ -10,7 +10,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def own_copy(module: Module) -> Module:
-    """A deep copy. Unlike `copy.deepcopy`, it accepts tensors that are computed from weights (weight_norm)."""
+    """A deep copy. Unlike `copy.deepcopy`, it accepts computed tensors, such as weight_norm's."""
     values = (value for part in module.modules() for value in vars(part).values())
     computed = {id(v): v.detach().clone() for v in values if isinstance(v, Tensor) and not v.is_leaf}
     return copy.deepcopy(module, computed)

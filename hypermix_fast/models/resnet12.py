@@ -110,7 +110,7 @@ class _Block(nn.Module):
 
 def _checked_widths(widths: Any) -> list[int]:
     values = list(widths) if isinstance(widths, Iterable) else []
-    if not values or not all(isinstance(width, Integral) and width > 0 for width in values):
+    if not values or not all(isinstance(width, Integral) and int(width) > 0 for width in values):
         raise InputError(
             f"widths must be a list of whole numbers above 0, one for each block, not {widths!r}"
         )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from numbers import Real
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,19 +13,16 @@ PRECISIONS = ("auto", "fp32", "bf16")
 
 Settings = TypeVar("Settings")
 
-_TYPES = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
+_TYPES: dict[Any, str] = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
 
 
 def convert_fields(settings: Any) -> None:
     """Give each number, flag and text of a frozen dataclass its declared type, or refuse it."""
     for field in fields(settings):
-        value, declared = getattr(settings, field.name), set(get_args(field.type) or [field.type])
-        kinds = declared - {type(None)}
-        if len(kinds) > 1 or not kinds <= _TYPES.keys() or getattr(field.type, "__origin__", None) is tuple:
+        value = getattr(settings, field.name)
+        kind = next((kind for kind in _TYPES if field.type in (kind, kind | None)), None)
+        if kind is None or (value is None and field.type != kind):
             continue
-        if value is None and kinds != declared:
-            continue
-        (kind,) = kinds
         if not _fits(value, kind):
             raise InputError(f"{field.name} must be {_TYPES[kind]}, not {value!r}")
         object.__setattr__(settings, field.name, kind(value))

@@ -8,11 +8,10 @@ import numpy as np
 from hypermix_fast.data import DataSource, ImageSet, open_training
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.data.images.identity import Hashes, find_among, group_copies
+from hypermix_fast.evaluation.pool import seen_classes
 
-# The smallest episode has two known classes and an unknown one.
-MIN_CLASSES = 3
-# A class counts as trained when this share of its images is. A stray duplicate or two is no such sign.
-_TRAINED_SHARE = 0.1
+# The smallest episode has two known classes and an unknown one, which must supply four queries.
+MIN_CLASSES, _MIN_IMAGES = 3, 4
 
 
 @dataclass(frozen=True)
@@ -65,11 +64,9 @@ def unseen_rows(val: ImageSet, hashes: Hashes, learned: Hashes, min_images: int)
     Copies of `learned` images go, with their whole class if they are many. Copies within `val` count once.
     """
     seen, count = find_among(hashes, learned), len(val.classes)
-    trained = np.bincount(val.labels[seen], minlength=count) >= np.maximum(
-        2, _TRAINED_SHARE * np.bincount(val.labels)
-    )
+    trained = seen_classes(val.labels, seen)
     keep = ~seen & ~trained[val.labels] & (group_copies(hashes) == np.arange(len(val)))
-    usable = np.bincount(val.labels[keep], minlength=count) >= min_images
+    usable = np.bincount(val.labels[keep], minlength=count) >= max(min_images, _MIN_IMAGES)
     return np.flatnonzero(keep & usable[val.labels]) if usable.sum() >= MIN_CLASSES else None
 
 
@@ -79,8 +76,8 @@ def of_classes(images: ImageSet, names: Collection[str]) -> ImageSet | None:
     return images.select(rows) if len(rows) else None
 
 
-def spread_rows(images: ImageSet, per_class: int) -> Indices:
-    """Up to `per_class` rows of each class, evenly spaced through it."""
+def spread_rows(images: ImageSet, per_class: int | Indices) -> Indices:
+    """Up to `per_class` rows of each class, evenly spaced through it. An array gives each image its limit."""
     sizes = np.bincount(images.labels)[images.labels]
     place = np.arange(len(images)) - np.searchsorted(images.labels, images.labels)
     return np.flatnonzero(place * per_class % sizes < per_class)

@@ -13,6 +13,7 @@ from hypermix_fast.training.decoded import decode_once
 from hypermix_fast.training.holdout import at_most, open_splits
 from hypermix_fast.training.run import VERSION, Record, Run, describe_backbone, describe_data
 from hypermix_fast.training.symmetry import MIRROR, ROTATION, merging_transforms
+from hypermix_fast.training.validation import Validation
 
 Result = TypeVar("Result")
 
@@ -56,6 +57,11 @@ class Inputs:
     @property
     def is_current(self) -> bool:
         return bool(self.version == VERSION)
+
+    def check_validation(self, n_way: int, n_shot: int) -> None:
+        """Refuse a validation split whose classes are too few or too small, before any image is decoded."""
+        assert self.given.val
+        Validation(self.given.val, n_way, n_shot)
 
     def keep_pixels(self, val_per_class: int, progress: bool) -> None:
         """Decode each split at most once. Nothing is read until it is needed."""

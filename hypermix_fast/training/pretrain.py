@@ -31,7 +31,7 @@ from hypermix_fast.training.rotation import (
 )
 from hypermix_fast.training.run import Callback, Record, Run
 from hypermix_fast.training.symmetry import MIRROR, ROTATION
-from hypermix_fast.training.validation import QUERIES, Validation, store_thresholds
+from hypermix_fast.training.validation import QUERIES, store_thresholds
 
 _VALIDATION_PER_CLASS = 50
 _ALL_ADAMW_RATE = 0.002  # for a network in which Muon has nothing to train
@@ -96,8 +96,7 @@ def settle(
 ) -> PretrainSettings:
     """The settings to run with. What the user did not set is fitted to the backbone and the data."""
     chosen, backbone = pretrain_settings(preset, changes), inputs.backbone
-    if val := inputs.choices[0].val:
-        Validation(val, WAYS, SHOTS)  # Refuses classes that are too small, before any image is decoded.
+    inputs.check_validation(WAYS, SHOTS)
     if inputs.is_current:
         refuse_unused(changes, PRESETS[preset], _unused(chosen, backbone, has_backbone))
         if _all_adamw(chosen, backbone) and "learning_rate" not in changes:
@@ -111,7 +110,7 @@ def settle(
 
 
 def _unused(settings: PretrainSettings, backbone: Backbone, has_backbone: bool) -> dict[str, str]:
-    reasons = {}
+    reasons: dict[str, str] = {}
     if has_backbone:
         reasons |= dict.fromkeys(("widths", "pooling"), "the backbone that you gave is used as it is")
     if settings.all_turns and settings.turned_share:

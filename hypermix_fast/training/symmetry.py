@@ -4,7 +4,7 @@ Flipping images, or averaging in their mirror image's features, would make such 
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -16,19 +16,27 @@ from hypermix_fast.training.holdout import spread_rows
 MIRROR, ROTATION = "mirror", "rotation"
 
 _IMAGES, _FEWEST, _MOST = 2048, 8, 64  # to look at: in all, and the bounds for each class
+_CONFIRMATION = 4
 _SIDE, _CELLS, _DIRECTIONS = 32, 4, 8
 _CHUNK = 256
 # A transform merges two classes if it divides their squared distance by _SHRINK, and leaves less than
 # _OVERLAP. In these units, a class has a variance of about 5.
 _SHRINK, _OVERLAP = 4, 0.5
 # Among photos, some tall class always looks like a rotated wide one. A few such pairs do not hurt training.
-_ROTATED_SHARE = 0.1
+_ROTATED_SHARE = 0.18
 
 
 def merging_transforms(sets: Iterable[ImageSet | None], resize: Resize) -> list[str]:
     """Which of MIRROR and ROTATION turns some class into another, judged from a sample of each class."""
     given = [images for images in sets if images]
     per_class = min(_MOST, max(_FEWEST, _IMAGES // sum(len(images.classes) for images in given)))
+    if not _search(given, resize, per_class):
+        return []
+    # Among many small samples some pair matches by accident, so a larger sample decides.
+    return _search(given, resize, _CONFIRMATION * per_class)
+
+
+def _search(given: list[ImageSet], resize: Resize, per_class: int) -> list[str]:
     classes: list[Tensor] = []
     for images in given:
         rows = spread_rows(images, per_class)
@@ -38,28 +46,41 @@ def merging_transforms(sets: Iterable[ImageSet | None], resize: Resize) -> list[
     classes = [maps for maps in classes if len(maps) >= 4]
     if len(classes) < 2:
         return []
-    means = torch.stack([maps.mean(0) for maps in classes])
-    residuals = [maps - mean for maps, mean in zip(classes, means, strict=True)]
-    scale = _scale(torch.cat(residuals))
-    bias, noise = torch.stack([_uncertainty(_vectors(part, scale)) for part in residuals]).T
-
-    def distances(moved: Tensor) -> Tensor:
-        """Unbiased estimates of the squared distance from each moved class mean to each class mean."""
-        return torch.cdist(_vectors(moved, scale), _vectors(means, scale)).square() - bias - bias[:, None]
-
+    layout, overall = _Distances(classes, _layout), _Distances(classes, _layout_and_colour)
     # The more pairs there are, the further above noise a distance must be.
-    noise = noise + noise[:, None]
-    apart = distances(means) - (4 + math.log(len(classes))) * noise
+    apart: Tensor = layout(lambda maps: maps) - (2 + 2 * math.log(len(classes))) * layout.noise
 
-    def merged(moved: Tensor) -> Tensor:
+    def merged(move: Callable[[Tensor], Tensor]) -> Tensor:
         """Whether each class is in a pair that the move makes the same."""
-        left = distances(moved).clamp_min(0)
-        pairs = (_SHRINK * left < apart) & (left < _OVERLAP + 3 * noise)
+        left = overall(move) - overall.noise
+        pairs: Tensor = (_SHRINK * left.maximum(layout(move)) < apart) & (left < _OVERLAP + overall.noise)
         return pairs.any(0) | pairs.any(1)
 
-    rotated = merged(_rotated(means)) | merged(_rotated(_rotated(means)))
-    found = {MIRROR: merged(_mirrored(means)).any(), ROTATION: rotated.float().mean() > _ROTATED_SHARE}
+    rotated = merged(_rotated) | merged(lambda maps: _rotated(_rotated(maps)))
+    found = {MIRROR: merged(_mirrored).any(), ROTATION: rotated.float().mean() > _ROTATED_SHARE}
     return [name for name, merges in found.items() if merges]
+
+
+class _Distances:
+    """Squared distances between class means, in units that give each of the `parts` the same variance.
+
+    The bias of a small sample is removed, and `noise` is the standard deviation of what it leaves.
+    """
+
+    def __init__(self, classes: list[Tensor], parts: Callable[[Tensor], list[Tensor]]) -> None:
+        self.parts, self.means = parts, torch.stack([maps.mean(0) for maps in classes])
+        residuals = [maps - mean for maps, mean in zip(classes, self.means, strict=True)]
+        self.scales = [p.square().sum(1).mean().sqrt().clamp_min(1e-2) for p in parts(torch.cat(residuals))]
+        bias, noise = torch.stack([_uncertainty(self._vectors(each)) for each in residuals]).T
+        self.bias, self.noise = bias + bias[:, None], noise + noise[:, None]
+
+    def __call__(self, move: Callable[[Tensor], Tensor]) -> Tensor:
+        """[classes, classes]: from each moved class to each class as it is."""
+        squares = torch.cdist(self._vectors(move(self.means)), self._vectors(self.means)).square()
+        return torch.clamp_min(squares - self.bias, 0)
+
+    def _vectors(self, maps: Tensor) -> Tensor:
+        return torch.cat([part / scale for part, scale in zip(self.parts(maps), self.scales, strict=True)], 1)
 
 
 def _describe(pixels: Tensor) -> Tensor:
@@ -89,20 +110,15 @@ def _redirected(maps: Tensor, sources: Tensor) -> Tensor:
     return torch.cat([maps[:, sources % _DIRECTIONS], maps[:, _DIRECTIONS:]], 1)
 
 
-def _parts(maps: Tensor) -> list[Tensor]:
-    """Edges and colours by cell, and averages that depend less on where exactly an object is."""
+def _layout(maps: Tensor) -> list[Tensor]:
+    """What a flip or a rotation changes. The mean of the edges does not depend on where an object is."""
     edges, colours = maps[:, :_DIRECTIONS], maps[:, _DIRECTIONS:]
-    averaged = edges, colours, colours[..., 1:-1, 1:-1]
-    return [edges.flatten(1), colours.flatten(1), *(part.mean((2, 3)) for part in averaged)]
+    return [edges.flatten(1), edges.mean((2, 3)), (colours - colours.mean((2, 3), keepdim=True)).flatten(1)]
 
 
-def _scale(residuals: Tensor) -> list[Tensor]:
-    """Divisors that give each of the parts the same variance within classes."""
-    return [part.square().sum(1).mean().sqrt().clamp_min(1e-2) for part in _parts(residuals)]
-
-
-def _vectors(maps: Tensor, scale: list[Tensor]) -> Tensor:
-    return torch.cat([part / divisor for part, divisor in zip(_parts(maps), scale, strict=True)], 1)
+def _layout_and_colour(maps: Tensor) -> list[Tensor]:
+    colours = maps[:, _DIRECTIONS:]
+    return [*_layout(maps), colours.mean((2, 3)), colours[..., 1:-1, 1:-1].mean((2, 3))]
 
 
 def _uncertainty(residuals: Tensor) -> Tensor:

@@ -4,14 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.files import StrPath
 from hypermix_fast.common.progress import note
-from hypermix_fast.data import DataSource, ImageSet
-from hypermix_fast.data.episodes import Indices
+from hypermix_fast.data import DataSource
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.devices import DeviceName
 from hypermix_fast.models.heads import Head, head_class, head_name, make_head
@@ -19,11 +17,12 @@ from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.resnet12 import ResNet12
 from hypermix_fast.models.sources import BackboneSource
 from hypermix_fast.training.base_data import BaseData, first_honest
-from hypermix_fast.training.decoded import decode_once
 from hypermix_fast.training.fields import as_record, refuse_unused
-from hypermix_fast.training.holdout import Splits, at_most, spread_rows
+from hypermix_fast.training.holdout import at_most
 from hypermix_fast.training.loop import fit
 from hypermix_fast.training.meta import MetaObjective, episode_sampler
+from hypermix_fast.training.meta_data import VALIDATION_PER_CLASS as VALIDATION_PER_CLASS
+from hypermix_fast.training.meta_data import base_data, fills_episodes, validation_per_class
 from hypermix_fast.training.plan import Inputs, begin
 from hypermix_fast.training.pretrain import pretrain_on, pretrain_settings, settle
 from hypermix_fast.training.processes import join_world, seeded
@@ -31,11 +30,12 @@ from hypermix_fast.training.rotation import WAYS, PretrainSettings
 from hypermix_fast.training.run import Callback, Record, Run, weights_digest
 from hypermix_fast.training.settings import TrainSettings, train_settings, unused_settings
 from hypermix_fast.training.symmetry import MIRROR
-from hypermix_fast.training.validation import QUERIES, Validation, store_thresholds
+from hypermix_fast.training.validation import QUERIES, store_thresholds
 
 _WHITENING_PER_CLASS = 150
-VALIDATION_PER_CLASS = 150
 _SHARED_WITH_PRETRAINING = ("seed", "precision", "mirror", "flips")
+
+_Plan = tuple[Inputs, TrainSettings, PretrainSettings | None]
 
 
 def train(
@@ -87,16 +87,14 @@ def train(
         Run(world, None, out, resume=resume, overwrite=overwrite, **options) as run,
     ):
 
-        def plan(
-            earlier: Record | None,
-        ) -> tuple[Record, tuple[Inputs, TrainSettings, PretrainSettings | None]]:
+        def plan(earlier: Record | None) -> tuple[Record, _Plan]:
             with seeded(network.seed if backbone is None else asked.seed, world.device):
                 source = ResNet12(network.widths, network.pooling) if backbone is None else backbone
                 inputs = Inputs(data, source, image_size, asked.seed, max(WAYS, asked.n_way) + 1, earlier)
-            _check_sizes(inputs.choices[0], asked)
+            _check_sizes(inputs, asked)
             first = None
             if backbone is None:
-                inputs.keep_pixels(_validation_per_class(asked), run.progress)
+                inputs.keep_pixels(validation_per_class(asked), run.progress)
                 first = settle(inputs, first_preset, first_changes, False, run.progress)
             chosen = _settle(inputs, preset, settings, run.progress)
             record = _record(chosen) | {"pretraining": first and as_record(first)}
@@ -106,20 +104,23 @@ def train(
         if first and not run.finished:
             _pretrain_first(inputs, first, run)
         inputs.backbone.to(world.device)
-        choices = (_base_data(inputs, splits, chosen, run.progress) for splits in inputs.choices)
+        learns = head_class(chosen.head).whitens or bool(chosen.steps and _trains(inputs, chosen))
+        choices = (
+            base_data(inputs.backbone, splits, chosen, run.progress, needs_spare=learns and inputs.is_current)
+            for splits in inputs.choices
+        )
         if run.finished:
             return meta_train(next(choices), chosen, run)
-        learns = head_class(chosen.head).whitens or bool(chosen.steps and _trains(inputs, chosen))
         base = first_honest(choices, chosen.n_shot + QUERIES, learns=learns, screen=inputs.is_current)
         inputs.note_held_out(base.train, run.progress)
         return meta_train(base, chosen, run)
 
 
-def _check_sizes(splits: Splits, settings: TrainSettings) -> None:
+def _check_sizes(inputs: Inputs, settings: TrainSettings) -> None:
     """Refuse too few classes, or classes that are too small, before any image is decoded."""
-    episode_sampler(splits.train, settings)
-    if splits.val:
-        Validation(splits.val, settings.n_way, settings.n_shot)
+    episode_sampler(inputs.given.train, settings)
+    inputs.check_validation(settings.n_way, settings.n_shot)
+    inputs.choices = [splits for splits in inputs.choices if fills_episodes(splits.train, settings)]
 
 
 def _settle(inputs: Inputs, preset: str, changes: Mapping[str, Any], progress: bool) -> TrainSettings:
@@ -151,9 +152,9 @@ def _trains(inputs: Inputs, settings: TrainSettings) -> bool:
 
 def _record(settings: TrainSettings) -> Record:
     record = as_record(settings) | {"head": head_name(settings.head)}
-    return record | (
-        {"head_weights": weights_digest(settings.head)} if isinstance(settings.head, Head) else {}
-    )
+    if isinstance(settings.head, Head):
+        record["head_weights"] = weights_digest(settings.head)
+    return record
 
 
 def _pretrain_first(inputs: Inputs, settings: PretrainSettings, run: Run) -> None:
@@ -165,35 +166,6 @@ def _pretrain_first(inputs: Inputs, settings: PretrainSettings, run: Run) -> Non
         pretrained = pretrain_on(inputs, settings, stage).backbone
     inputs.backbone = pretrained.with_options(stages=later.stages, mirror=later.mirror)
     note("Meta-training", run.progress)
-
-
-def _validation_per_class(settings: TrainSettings) -> int:
-    return max(VALIDATION_PER_CLASS, _two_episodes(settings))
-
-
-def _two_episodes(settings: TrainSettings) -> int:
-    return 2 * (settings.n_shot + settings.n_query)
-
-
-def _base_data(inputs: Inputs, splits: Splits, settings: TrainSettings, progress: bool) -> BaseData:
-    backbone, train, spare = inputs.backbone, splits.train, splits.spare
-    if settings.images_per_class:
-        rows = spread_rows(train, max(settings.images_per_class, _two_episodes(settings)))
-        train, spare = train.select(rows), spare or _left_over(train, rows, inputs)
-    val = splits.val and at_most(splits.val, _validation_per_class(settings))
-    if settings.mix_space == "input":
-        train = decode_once(train, backbone.resize, progress)
-    if val and settings.finetune:
-        val = decode_once(val, backbone.resize, progress)
-    return BaseData(backbone, train, val, progress, settings.precision, spare)
-
-
-def _left_over(images: ImageSet, used: Indices, inputs: Inputs) -> ImageSet | None:
-    """The images that training does not use, from classes that are new to the backbone."""
-    seen = set(inputs.backbone.history.get("training_classes", ()))
-    left = np.array([name not in seen for name in images.classes])[images.labels]
-    left[used] = False
-    return images.select(np.flatnonzero(left)) if left.any() else None
 
 
 def _new_model(backbone: Backbone, settings: TrainSettings) -> HyperMix:

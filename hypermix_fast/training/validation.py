@@ -16,19 +16,21 @@ from hypermix_fast.evaluation.scoring import measure
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.prediction.fallback import HISTORY_KEY, measure_fallback
 from hypermix_fast.training.base_data import BaseData
-from hypermix_fast.training.holdout import at_most as at_most
-from hypermix_fast.training.holdout import of_classes
+from hypermix_fast.training.holdout import at_most, of_classes
 
 EPISODES = 2000
 QUERIES = 2  # from each known class, in the paper's protocol
-_SPARE_IMAGES, _TRAINED_PER_CLASS = 300, 20
+SPARE_IMAGES, _TRAINED_PER_CLASS = 300, 20
 
 
 class Validation:
     """The same episodes of the paper's protocol each time, at fewer ways if the classes are too few."""
 
     def __init__(self, images: ImageSet, n_way: int, n_shot: int) -> None:
-        test = MetaTest(n_way=max(2, min(n_way, len(images.classes) - 1)), n_shot=n_shot)
+        # The classes outside an episode must supply two unknown queries for each of its ways.
+        sizes = np.sort(np.bincount(images.labels))
+        ways = max((n for n in range(2, n_way + 1) if sizes[:-n].sum() >= 2 * n), default=2)
+        test = MetaTest(n_way=ways, n_shot=n_shot)
         self.images, self.episodes = images, Sampled(test, EPISODES, images.labels, images.classes)
 
     def __call__(self, model: HyperMix, features: Floats | None = None) -> dict[str, float]:
@@ -41,21 +43,22 @@ class Validation:
 
 def store_thresholds(model: HyperMix, data: BaseData, *, frozen: bool) -> None:
     """Record the thresholds that `predict` uses when a support set cannot give its own."""
-    if data.val is None:
-        return
     engine = _engine(model)
-    features = data.val_features if frozen else embed_images(engine, data.val)
-    more = _trained_and_held_out(engine, data, model.history.get("training_images", ""))
-    model.history[HISTORY_KEY] = measure_fallback(engine, features, data.val.labels, **more)
+    measured = _trained_and_held_out(engine, data, model.history.get("training_images", ""))
+    if data.val:
+        features = data.val_features if frozen else embed_images(engine, data.val)
+        measured |= {"features": features, "labels": data.val.labels}
+    if measured:
+        model.history[HISTORY_KEY] = measure_fallback(engine, **measured)
 
 
 def _trained_and_held_out(engine: TorchEngine, data: BaseData, learned: str) -> dict[str, Any]:
     """Features and labels of some training images, and of unseen images of the same classes, if any exist."""
     spare = data.spare and of_classes(data.spare, data.train.classes)
-    spare = spare and of_classes(spare, spare.classes[: _SPARE_IMAGES // 2])
+    spare = spare and of_classes(spare, spare.classes[: SPARE_IMAGES // 2])
     if not spare:
         return {}
-    spare = at_most(spare, _SPARE_IMAGES // len(spare.classes))
+    spare = at_most(spare, SPARE_IMAGES // len(spare.classes))
     features, hashes = embed_and_hash(engine, spare)
     unseen = ~find_among(hashes, hashes_from_text(learned))
     trained = of_classes(data.train, spare.classes)

@@ -93,8 +93,13 @@ def test_with_too_few_new_classes_there_are_no_figures(validated, tmp_path, caps
     data = dict.fromkeys(("train", "val"), part(LABELS < 8))
     model = COMMANDS["train"](data, out=tmp_path, progress=True)
     assert not validated and model.history["validation"] == {"start": None, "best": None}
-    assert "thresholds" not in model.history and len(model.history["training_classes"]) == 8
+    assert len(model.history["training_classes"]) == 8
     assert model.head.offset != 0.3 and "without validation" in capsys.readouterr().err
+
+
+def test_classes_stay_in_training_if_the_rest_could_not_fill_an_episode(validated):
+    model = COMMANDS["train"](dict.fromkeys(("train", "val"), part(FIRST_HALF & (LABELS < 12))))
+    assert not validated and len(model.history["training_classes"]) == 12
 
 
 @pytest.mark.parametrize("take", [lambda m: m, lambda m: m.backbone, hm.FewShotClassifier])
@@ -103,7 +108,7 @@ def test_a_backbones_images_are_carried_over_and_never_validated_on(take, valida
     assert learned(first).tolist() == (LABELS < 7).tolist()
     data = {"train": part((LABELS >= 7) & (LABELS < 14)), "val": part((LABELS < 7) | (LABELS >= 14), "new ")}
     second = COMMANDS["train"](data, backbone=take(first))
-    assert learned(second).tolist() == (LABELS < 14).tolist()
+    assert learned(second)[LABELS < 7].all() and set(LABELS[learned(second)]) == set(range(14))
     assert set(LABELS[validated[-1]]) == set(range(14, 20))
     assert learned(first).tolist() == (LABELS < 7).tolist()
 
@@ -111,4 +116,6 @@ def test_a_backbones_images_are_carried_over_and_never_validated_on(take, valida
 def test_only_images_that_were_used_are_recorded():
     data = {"train": part(LABELS < 13), "val": part(LABELS >= 13)}
     assert learned(COMMANDS["train"](data, images_per_class=18)).sum() == 13 * 18
+    # With no images left over, a few of each class are kept aside to set thresholds on.
+    assert learned(COMMANDS["train"](data)).sum() == 13 * (24 - 4)
     assert hm.train(data, tiny.backbone(), head="cosine").history["training_images"] == ""

@@ -82,6 +82,8 @@ def outcome(run, **changes):
     """The settings that a run recorded, and all that it computed."""
     kind, options = RUNS[run]
     options, records, backends = options | changes, [], []
+    if run == "nothing to train" and {"head", "finetune"} & changes.keys():
+        options["steps"] = 2
     if "backbone" in options:
         options["backbone"] = tiny.seeded(options["backbone"])
     with pytest.MonkeyPatch.context() as patch:

@@ -10,14 +10,14 @@ from tests import tiny
 SHAPES = np.random.default_rng(0).random((12, 3, 3, 3)).repeat(4, 1).repeat(4, 2)
 
 
-def pictures(shapes, count=16):
+def pictures(shapes, count=32):
     """Each shape a little off centre, in noise."""
     rng = np.random.default_rng(1)
     pixels = rng.normal(0, 0.05, (len(shapes), count, tiny.SIZE, tiny.SIZE, 3))
     for label, number in np.ndindex(pixels.shape[:2]):
         top, left = rng.integers(1, 4, 2)
         pixels[label, number, top : top + 12, left : left + 12] += shapes[label] * rng.uniform(0.7, 1)
-        pixels[label, number] += rng.normal(0, 0.1, (4, 4, 1)).repeat(4, 0).repeat(4, 1)
+        pixels[label, number] += rng.normal(0, 0.04, (4, 4, 1)).repeat(4, 0).repeat(4, 1)
     images = (255 * pixels.clip(0, 1)).astype(np.uint8).reshape(-1, tiny.SIZE, tiny.SIZE, 3)
     return hm.ImageSet.from_arrays(images, np.arange(len(shapes)).repeat(count))
 
@@ -46,8 +46,8 @@ def test_pretraining_keeps_mirrored_classes_apart():
 
     def accuracy(**settings):
         model = hm.pretrain(data, widths=(8, 16, 16), epochs=4, batch_size=32, **settings)
-        classifier = hm.FewShotClassifier(model).fit(test.select(np.arange(0, 32, 2)), threshold=-100)
-        found = [p.label for p in classifier.predict(test.load(np.arange(1, 32, 2), tiny.SIZE))]
+        classifier = hm.FewShotClassifier(model).fit(test.select(np.arange(0, 64, 2)), threshold=-100)
+        found = [p.label for p in classifier.predict(test.load(np.arange(1, 64, 2), tiny.SIZE))]
         return np.mean(np.array(found, int) == test.labels[1::2])
 
     assert accuracy() > 0.9 and accuracy(mirror=True) < 0.8

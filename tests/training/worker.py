@@ -86,8 +86,8 @@ if __name__ == "__main__":
             try:
                 run(job, out, save_every=3)
             except KeyboardInterrupt:
-                # Python would die of SIGINT too, but 3.11 forgets to if an exit handler calls eval, as torch's
-                # does when tabulate is installed.
+                # Python would die of SIGINT too, but 3.11 forgets to if an exit handler calls eval, as
+                # torch's does when tabulate is installed.
                 signal.signal(signal.SIGINT, signal.SIG_DFL)
                 signal.raise_signal(signal.SIGINT)
             os._exit(0)
