@@ -21,7 +21,7 @@ _SIDE, _CELLS, _DIRECTIONS = 32, 4, 8
 _CHUNK = 256
 # A transform merges two classes if it divides their squared distance by _SHRINK, and leaves less than
 # _OVERLAP. In these units, a class has a variance of about 5.
-_SHRINK, _OVERLAP = 4, 0.5
+_SHRINK, _OVERLAP = 6, 0.15
 # Among photos, some tall class always looks like a rotated wide one. A few such pairs do not hurt training.
 _ROTATED_SHARE = 0.18
 
