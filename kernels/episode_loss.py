@@ -223,13 +223,13 @@ def forward(
     saved: Tensor | None,
     label_slopes: Tensor | None,
 ) -> Iterator[Launch]:
-    """`classes` [E, N, at least D+3] and `saved` [2, E, Q, N] get what the backward pass needs."""
+    """`classes` [E, N, at least D+3] and `saved` [E, 2, Q, N] get what the backward pass needs."""
     weights, scales, inverse_norms = _parts(classes, codes, normalize)
     yield averaging(codes, support_labels, weights, scales)
     ways = weights.shape[1]
-    tile = product_tile(features, ways, features.dtype, max_rows=64, max_ways=32)
+    tile = product_tile(features, ways, weights.dtype, max_rows=64, max_ways=32)
     inputs = features, query_labels, weights[..., :-1], weights[..., -1], scales
-    outputs = inverse_norms, losses, *([None, None] if saved is None else saved), label_slopes
+    outputs = inverse_norms, losses, *([None, None] if saved is None else saved.unbind(1)), label_slopes
     unknown = query_labels.shape[2] > ways
     yield launch(
         episode_loss_forward, row_programs(features, tile), *inputs, *outputs, UNKNOWN=unknown, **tile
@@ -252,7 +252,7 @@ def backward(
     grad_query_labels: Tensor | None,
 ) -> Iterator[Launch]:
     weights, scales, inverse_norms = _parts(classes, codes, normalize)
-    (products, slopes), tile = saved, sum_tile(weights.shape[1], features.dtype)
+    (products, slopes), tile = saved.unbind(1), sum_tile(weights.shape[1], features.dtype)
     grad_weights = aligned_rows(weights)
     to_support = grad_codes is not None or grad_support_labels is not None
     split = (grad_weights[..., :-1], grad_weights[..., -1]) if to_support else (None, None)

@@ -7,7 +7,7 @@ Triton's dispatch, which compiles. Later runs skip that, as it takes longer than
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, wraps
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -43,13 +43,10 @@ def planned(launcher: Callable[..., Iterable[Launch]]) -> Callable[..., None]:
     return run
 
 
-class _Slot(NamedTuple):
-    """A kernel argument that points into a tensor."""
-
-    place: int  # among the kernel's arguments
-    source: int  # among the launcher's tensors, followed by its scratch buffers
-    offset: int  # in bytes
-    rest: tuple[Any, ...] | None  # the other fields of a `Batch`; None for a bare pointer
+# A kernel argument that points into a tensor: its place among the kernel's arguments, the tensor's place
+# among the launcher's tensors and scratch buffers, the offset in bytes, and any other fields of its `Batch`.
+# It is a plain tuple, which unpacks faster than a named one.
+_Slot = tuple[int, int, int, tuple[Any, ...] | None]
 
 
 class _Step:
@@ -75,7 +72,7 @@ class _Step:
         """The call that ends Triton's `JITFunction.run`, with all but the pointers and stream filled in."""
         kernel, programs, given, settings = self.launch
         template = [*given, *(settings[name] for name in kernel.arg_names[len(given) :])]
-        slots, run, driver = list(map(tuple, self.slots)), compiled.run, triton.runtime.driver.active
+        slots, run, driver = self.slots, compiled.run, triton.runtime.driver.active
         current_device, current_stream = driver.get_current_device, driver.get_current_stream
         device = current_device()
 
@@ -107,7 +104,7 @@ def plan(
     sources: list[UntypedStorage] = [arg.untyped_storage() for arg in args if isinstance(arg, Tensor)]
     steps, scratch = [], []
     for launch in launcher(*args):
-        slots = []
+        slots: list[_Slot] = []
         for place, arg in enumerate(launch.args):
             if isinstance(arg, Tensor | Batch):
                 view = _tensor_of(arg)
@@ -117,7 +114,7 @@ def plan(
                     scratch.append((storage.nbytes() // view.itemsize, view.dtype))
                 rest = arg[1:] if isinstance(arg, Batch) else None
                 slots.append(
-                    _Slot(place, sources.index(storage), int(view.storage_offset()) * view.itemsize, rest)
+                    (place, sources.index(storage), int(view.storage_offset()) * view.itemsize, rest)
                 )
         if launch.programs:
             steps.append(_Step(launch, slots, device))

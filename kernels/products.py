@@ -4,7 +4,7 @@ Each has a form for ordinary cores, which suits few classes, and one for tensor 
 least 16 on every side. The tile's size picks the form, and the rules at the end of this file pick the tile.
 """
 
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call"
 
 import torch
 import triton
@@ -197,7 +197,8 @@ def product_tile(
 ) -> Settings:
     """For `inner_products` of [E, rows, ...] with `ways` rows an episode. The sizes were timed on an H100.
 
-    A kernel that does more with the products lowers the limits, so that it does not spill registers.
+    `dtype` is the wider of the two operands'. A kernel that does more with the products lowers the limits,
+    so that it does not spill registers.
     """
     (episodes, rows), half = left.shape[:2], dtype.itemsize < 4
     if ways <= FEW_WAYS and not (is_large(episodes * rows) and (half or ways > PRODUCT_TILE["WAYS"])):

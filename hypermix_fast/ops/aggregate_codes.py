@@ -8,11 +8,13 @@ from torch import Tensor
 
 from hypermix_fast.ops import rules
 from hypermix_fast.ops.backend import Backend, router
-from hypermix_fast.ops.checks import has_values, known_positive
+from hypermix_fast.ops.checks import has_values
 from hypermix_fast.ops.derivatives import Gradients, differentiable, gradient_buffers
 from hypermix_fast.ops.fused import launcher
 from hypermix_fast.ops.precision import cast, in_full_precision, widen
 from hypermix_fast.ops.rows import clear_padding
+
+_SMALL = 1 << 18  # codes
 
 _route = router(rules.aggregate_codes, codes="E S C", labels="E S N")
 _launch = launcher(
@@ -54,10 +56,11 @@ def _formula(codes: Tensor, labels: Tensor) -> Tensor:
 
 def _weighted_means(codes: Tensor, labels: Tensor) -> Tensor:
     totals = labels.sum(1, True)
-    if has_values(labels):
-        shares = labels / totals
-        if known_positive(shares.sum(2)):  # a padding row gives 0 here, and a class with no weight NaN
-            return torch.bmm(shares.mT, codes)
+    if has_values(codes) and codes.numel() <= _SMALL:
+        # Padding that needs care shows as NaN in the result. At this size, that is the cheapest test.
+        means = torch.bmm((labels / totals).transpose(1, 2), codes)
+        if math.isfinite(means.sum().item()):
+            return means
     return torch.bmm(_shares(labels, totals).mT, clear_padding(codes, labels))
 
 

@@ -109,7 +109,7 @@ def _forward(
     losses = codes.new_empty(episodes, queries, dtype=torch.float32)
     # Each class's D+1 weights and two more numbers, in rows that are aligned for vector loads.
     classes = losses.new_empty(episodes, ways, (width + 18) // 16 * 16)
-    saved = None if ctx is None else losses.new_empty(2, episodes, queries, ways)
+    saved = None if ctx is None else losses.new_empty(episodes, 2, queries, ways)
     label_slopes = (
         losses.new_empty(query_labels.shape) if ctx is not None and ctx.needs_input_grad[3] else None
     )

@@ -37,7 +37,8 @@ def weight_norms(directions: Tensor) -> Tensor:
     """[..., D] -> [..., 1], at least `MIN_NORM`."""
     if directions.requires_grad or transformed():  # vector_norm's second derivative is NaN for a zero row
         return directions.square().sum(-1, keepdim=True).clamp_min(MIN_NORM**2).sqrt()
-    return torch.linalg.vector_norm(directions, dim=-1, keepdim=True).clamp_min(MIN_NORM)
+    norms: Tensor = torch.linalg.vector_norm(directions, dim=-1, keepdim=True)
+    return norms.clamp_min(MIN_NORM)
 
 
 def class_logits(features: Tensor, weights: Tensor) -> Tensor:

@@ -56,9 +56,9 @@ def param_mix(
         Samples [E, 2S, ...] and labels [E, 2S, N]: the support set, then the mixes.
     """
     _check_support(support, labels)
-    real = labels.any(2)
+    real, (episodes, rows, _) = labels.any(2), labels.shape
     with _drawing():
-        numbers = _partner_numbers(*real.shape, generator, _source(generator, support))
+        numbers = _partner_numbers(episodes, rows, generator, _source(generator, support))
         lam = _draw_lam(numbers, beta, generator)
     plan = _keep_and_mix(_other_real_rows(_moved(numbers, real), real), _moved(lam, real))
     return episode_mixup(_zero_padding(support, real), labels, *plan, backend=backend)
@@ -98,9 +98,9 @@ def ooe_mix(
     _check_queries(queries, labels, outliers, support_labels)
     if queries.shape[2:] != outliers.shape[2:]:
         raise InputError(f"queries {list(queries.shape)} and outliers {list(outliers.shape)} do not match")
-    real, count = labels.any(2), outliers.shape[1]
+    real, (episodes, rows, _), count = labels.any(2), labels.shape, outliers.shape[1]
     with _drawing():
-        plan = plan_ooe_mix(*real.shape, count, beta, generator, _source(generator, queries))
+        plan = plan_ooe_mix(episodes, rows, count, beta, generator, _source(generator, queries))
     first, second, lam = (_moved(part, real) for part in plan)
     second = torch.where(real.repeat(1, 2), second, first)
     pool = torch.cat([_zero_padding(queries, real), outliers], 1)

@@ -89,7 +89,7 @@ def _score(
         )  # or torch would copy them for every chunk
         episode_bytes = 4 * support.shape[1] * queries.shape[1]
     else:
-        backend = "auto" if route == "matmul" else "torch"
+        backend: Backend = "auto" if route == "matmul" else "torch"
         part, budget = (
             partial(_score_at_once, score=score, normalize=normalize, backend=backend),
             _LARGE_BYTES,

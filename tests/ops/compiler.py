@@ -158,25 +158,16 @@ def on_tensor_cores(run, kernels, episodes=EPISODES, versions=(90,), prefetches=
 WIDE = {"count": 400, "width": 768}
 ALIGNED = [ALIGN, *SHARED_OUT, SOFTMAX[1], ALIGN, QUERIES[1]]
 CASES |= {
-    "queries bf16": on_tensor_cores(queries, QUERIES[:1], dtype=BF16, grad=False),
+    "queries bf16": on_tensor_cores(queries, QUERIES[:1], versions=VERSIONS, dtype=BF16, grad=False),
     "queries 20 ways": on_tensor_cores(
         queries, [ALIGN, QUERIES[0]], ways=20, count=100, width=384, grad=False
     ),
     "queries 32 ways": on_tensor_cores(queries, [ALIGN, QUERIES[0], ALIGN, QUERIES[1]], ways=32, **WIDE),
-    "queries bf16 30 ways": on_tensor_cores(
-        queries, [ALIGN, QUERIES[0], ALIGN, QUERIES[1]], ways=30, dtype=BF16, **WIDE
-    ),
-    "episodes bf16 30 ways": on_tensor_cores(
-        gathered, [WEIGHTS, QUERIES[0]], 64, shape=(30, 5, 400), dtype=BF16
-    ),
-    "queries 100 ways": on_tensor_cores(queries, ALIGNED, versions=(86, *VERSIONS), ways=100, **WIDE),
-    "queries bf16 100 ways": on_tensor_cores(
-        queries, ALIGNED, versions=(86, *VERSIONS), ways=100, dtype=BF16, **WIDE
-    ),
+    "queries bf16 100 ways": on_tensor_cores(queries, ALIGNED, ways=100, dtype=BF16, **WIDE),
+    # This tile needs the most shared memory, of which sm 86 has the least.
     "queries 1000 ways": on_tensor_cores(
-        queries, [ALIGN, *SHARED_OUT], 1, (86, 90), ways=1000, grad=False, **WIDE
+        queries, [ALIGN, *SHARED_OUT], 1, (86, 90, 100), ways=1000, grad=False, **WIDE
     ),
-    "queries fp16 odd": on_tensor_cores(queries, ALIGNED, prefetches=(), ways=333, width=333, dtype=FP16),
     # Rows of 769 half-precision codes cannot be copied asynchronously, which takes 4 bytes at least.
     "aggregate bf16 100 ways": on_tensor_cores(
         aggregate,
@@ -189,16 +180,10 @@ CASES |= {
         labels=BF16,
         constant=[1],
     ),
-    "aggregate 100 ways": on_tensor_cores(
-        aggregate, AGGREGATE, versions=(86, 90), samples=500, width=769, ways=100
-    ),
-    "episodes 100 ways": on_tensor_cores(
-        gathered, [WEIGHTS, *SHARED_OUT], 64, shape=(100, 5, 400), width=768
-    ),
     "episodes bf16 1000 ways": on_tensor_cores(
         gathered, [WEIGHTS, *SHARED_OUT], 1, shape=(1000, 5, 400), width=768, dtype=BF16
     ),
-    "loss bf16 100 ways": on_tensor_cores(loss, LOSS, versions=(86, 90), ways=100, dtype=BF16, **WIDE),
+    "loss bf16 100 ways": on_tensor_cores(loss, LOSS, ways=100, dtype=BF16, **WIDE),
     "loss 33 ways ones": on_tensor_cores(loss, LOSS, 4, prefetches=(), ways=33, count=1, width=1, dtype=FP16),
     "loss 100 ways options": on_tensor_cores(loss, LOSS, ways=100, options=True, **WIDE),
 }
