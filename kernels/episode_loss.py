@@ -226,11 +226,10 @@ def forward(
     """`classes` [E, N, at least D+3] and `saved` [E, 2, Q, N] get what the backward pass needs."""
     weights, scales, inverse_norms = _parts(classes, codes, normalize)
     yield averaging(codes, support_labels, weights, scales)
-    ways = weights.shape[1]
-    tile = product_tile(features, ways, weights.dtype, max_rows=64, max_ways=32)
+    tile = product_tile(losses, features, weights, max_rows=64, max_ways=32)
     inputs = features, query_labels, weights[..., :-1], weights[..., -1], scales
     outputs = inverse_norms, losses, *([None, None] if saved is None else saved.unbind(1)), label_slopes
-    unknown = query_labels.shape[2] > ways
+    unknown = query_labels.shape[2] > weights.shape[1]
     yield launch(
         episode_loss_forward, row_programs(features, tile), *inputs, *outputs, UNKNOWN=unknown, **tile
     )

@@ -193,14 +193,15 @@ FEW_WAYS = 24  # three tiles of 8
 
 
 def product_tile(
-    left: Tensor, ways: int, dtype: torch.dtype, max_rows: int = 128, max_ways: int = 128
+    queries: Tensor, left: Tensor, right: Tensor, max_rows: int = 128, max_ways: int = 128
 ) -> Settings:
-    """For `inner_products` of [E, rows, ...] with `ways` rows an episode. The sizes were timed on an H100.
+    """For `inner_products` of rows of `left`, one for each of queries [E, Q], with right [E, N, D].
 
-    `dtype` is the wider of the two operands'. A kernel that does more with the products lowers the limits,
-    so that it does not spill registers.
+    The sizes were timed on an H100. A kernel that does more with the products lowers the limits, so that it
+    does not spill registers.
     """
-    (episodes, rows), half = left.shape[:2], dtype.itemsize < 4
+    (episodes, rows), ways = queries.shape, right.shape[1]
+    half = left.dtype == right.dtype != torch.float32
     if ways <= FEW_WAYS and not (is_large(episodes * rows) and (half or ways > PRODUCT_TILE["WAYS"])):
         return PRODUCT_TILE
     width = block_for(ways, TENSOR_CORE_SIDE.value, max_ways)

@@ -10,7 +10,6 @@ two plain products in one launch, with each tile written by one program.
 
 from collections.abc import Generator, Iterator
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -168,8 +167,8 @@ def scoring(
     `logits` [E, Q, N] is scratch, which is only allocated if there are many ways.
     """
     ways = biases.shape[1]
-    fused, dtype = ways <= _FUSED_WAYS, torch.promote_types(features.dtype, directions.dtype)
-    tile = product_tile(scores, ways, dtype, max_rows=64 if fused and slopes is not None else 128)
+    fused = ways <= _FUSED_WAYS
+    tile = product_tile(scores, features, directions, max_rows=64 if fused and slopes is not None else 128)
     table = features if index is None else batch(features[None])._replace(episode_stride=0)
     inputs, settings = (table, index, directions, biases), {**tile, **({} if index is None else WITH_ASSERTS)}
     programs = row_programs(scores, tile)
@@ -203,8 +202,8 @@ def forward(
     features: Tensor, weights: Tensor, score: str, scores: Tensor, predictions: Tensor, slopes: Tensor | None
 ) -> Iterator[Launch]:
     """`slopes` [E, Q, N], if given, gets what the backward pass needs."""
-    directions, dtype = weights[..., :-1], torch.promote_types(features.dtype, weights.dtype)
-    if product_tile(scores, weights.shape[1], dtype) is not PRODUCT_TILE:
+    directions = weights[..., :-1]
+    if product_tile(scores, features, directions) is not PRODUCT_TILE:
         directions = yield from _aligned(directions)
     logits = scores.new_empty(*scores.shape, weights.shape[1])
     yield from scoring(

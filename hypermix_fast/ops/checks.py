@@ -64,8 +64,8 @@ def _remembered(function: Callable[..., Any], *args: object) -> Any:
 
 
 def has_values(tensor: Tensor) -> bool:
-    """Whether a tensor's values can be read for free: not on a GPU, in compiled code or under `vmap`."""
-    return tensor.is_cpu and not (torch.compiler.is_compiling() or transformed())
+    """Whether a tensor's values can be read for free: not on a GPU, in compiled or traced code, or under `vmap`."""
+    return tensor.is_cpu and not (torch.compiler.is_compiling() or transformed() or torch._C._is_tracing())
 
 
 def known_positive(tensor: Tensor) -> bool:

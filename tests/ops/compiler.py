@@ -72,6 +72,14 @@ def aggregate(
     both_ways(ops.aggregate_codes, *inputs, constant=constant)
 
 
+def finish(episodes):
+    """What "auto" launches after torch's product."""
+    from hypermix_fast.kernels import aggregate_codes
+
+    inputs = empty(episodes, 500, 769), empty(episodes, 500, 100)
+    aggregate_codes.finish(*inputs, empty(episodes, 100, 769), empty(episodes, 100))
+
+
 def loss(episodes, ways=5, count=20, width=640, dtype=torch.float32, options=False):
     """`options` adds normalising, the unknown class and gradients for the labels."""
     support = empty(episodes, 5 * ways, width + 1, dtype=dtype), empty(episodes, 5 * ways, ways)
@@ -141,6 +149,7 @@ CASES = {
     ),
     "augment ones": Case(partial(augmented, size=1, dtype=FP16), AUGMENTED),
     "mixup small": Case(partial(mixup, row=(3, 32, 32)), MIXUP, 2, episodes=4),
+    "aggregate after bmm": Case(finish, AGGREGATE[:1]),
     "aggregate small": Case(aggregate, AGGREGATE, episodes=4),
     "augment small": Case(augmented, AUGMENTED, episodes=64),
     "loss": Case(loss, LOSS, 0, VERSIONS),

@@ -73,3 +73,14 @@ def test_nan_in_a_real_row_reaches_its_classes(backend, device):
     codes[1, 2, 5] = torch.nan
     spoiled = aggregate_codes(codes, labels, backend=backend).isnan()
     assert spoiled[1, :, 5].all() and spoiled.sum() == 3
+
+
+def test_padding_in_a_large_support_set(backend, device):
+    if backend == "triton" and device.type == "cpu":
+        pytest.skip("too slow in the interpreter")
+    codes, labels = OP.inputs(device, samples=300, width=641)
+    OP.check([codes, labels], backend, [0])
+    labels[1, 7] = 0
+    expected = OP.expect([codes, labels], [0])
+    codes[1, 7] = torch.nan
+    assert_matches(OP.run([codes, labels], backend, [0]), expected)
