@@ -44,6 +44,26 @@ class Adapter:
         """
         return [self.features(network, x)]
 
+    def early_dim(self, network: Any) -> int:
+        """The number of early features, or 0 if the network has none.
+
+        A vision transformer's early features are its class token after a quarter of its blocks. They keep
+        the colour and texture that tell similar objects apart.
+
+        Args:
+            network: The backbone's network.
+        """
+        return 0
+
+    def with_early(self, network: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+        """`features`, and the early features [B, early_dim] from the same pass, if the network has any.
+
+        Args:
+            network: The backbone's network.
+            x: Normalised images [B, 3, H, W].
+        """
+        raise InputError(f"{type(self).__name__} has no with_early method")
+
     def transfer_stages(self, network: Any) -> int:
         """How many of the last stages the default head joins.
 

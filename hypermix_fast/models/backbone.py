@@ -95,13 +95,33 @@ class Backbone(nn.Module):
         """The side of the images, in pixels."""
         return self.resize.size
 
-    def forward(self, images: Tensor) -> Tensor:
+    @property
+    def early_dim(self) -> int:
+        """The number of early features that the backbone can add. It is 0 except for vision transformers."""
+        return self.adapter.early_dim(self.network) if self.stages == 1 else 0
+
+    def forward(self, images: Tensor, early: bool = False) -> Tensor:
         """The features [B, D] of images.
 
         Args:
             images: [B, H, W, 3], as `normalize` takes them.
+            early: Append the `early_dim` early features, which the same pass computes.
         """
-        return self.features(self.normalize(images))
+        x = self.normalize(images)
+        if not (early and self.early_dim):
+            return self.features(x)
+        return torch.cat(self._mirror_averaged(self._with_early, x), -1)
+
+    def _with_early(self, x: Tensor) -> list[Tensor]:
+        return [*self.adapter.with_early(self.network, self._laid_out(x))]
+
+    def _laid_out(self, x: Tensor) -> Tensor:
+        return x if self.adapter.channels_last else x.contiguous()
+
+    def _mirror_averaged(self, run: Callable[[Tensor], list[Tensor]], x: Tensor) -> list[Tensor]:
+        if not self.mirror:
+            return run(x)
+        return [(a + b) / 2 for a, b in zip(run(x), run(x.flip(3)), strict=True)]
 
     def normalize(self, images: Tensor) -> Tensor:
         """Images as the network takes them: [B, 3, H, W], less the mean and over the standard deviation.
@@ -136,15 +156,10 @@ class Backbone(nn.Module):
             x: What `normalize` returns.
             count: How many of the last stages to return. The default is all.
         """
-        means = self._stage_means(self.network, x, count)
-        if self.mirror:
-            mirrored = self._stage_means(self.network, x.flip(3), count)
-            means = [(a + b) / 2 for a, b in zip(means, mirrored, strict=True)]
-        return means
+        return self._mirror_averaged(lambda view: self._stage_means(self.network, view, count), x)
 
     def _stage_means(self, network: nn.Module, x: Tensor, count: int | None) -> list[Tensor]:
-        if not self.adapter.channels_last:
-            x = x.contiguous()
+        x = self._laid_out(x)
         if count == 1:
             return [_pooled(self.adapter.features(network, x))]
         return [_pooled(stage) for stage in self.adapter.stages(network, x)[-(count or 0) :]]

@@ -12,6 +12,9 @@ from hypermix_fast.common.errors import InputError
 from hypermix_fast.models.adapter import Adapter
 from hypermix_fast.models.backbone import Backbone, at_usual_size
 
+# Transformers with a class token, and the name of the normalisation at the start of each of their layers.
+_FIRST_NORMS = {"vit": "layernorm_before", "deit": "layernorm_before", "clip_vision_model": "layer_norm1"}
+
 
 class HuggingFaceAdapter(Adapter):
     """Holds a description with the model's `name` and whole `config`, so that it can be rebuilt offline.
@@ -24,7 +27,22 @@ class HuggingFaceAdapter(Adapter):
         self.description = description
 
     def features(self, network: Any, x: Tensor) -> Tensor:
+        if _is_dinov2(network) and not network.training:
+            return _dinov2(network, x)[0]
         return self._final(_call(network, x))
+
+    def early_dim(self, network: Any) -> int:
+        config = network.config
+        has_class_token = _is_dinov2(network) or config.model_type in _FIRST_NORMS
+        return int(config.hidden_size) if has_class_token and config.num_hidden_layers >= 4 else 0
+
+    def with_early(self, network: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+        if _is_dinov2(network):
+            return _dinov2(network, x)
+        output, layers = _call(network, x, output_hidden_states=True), _layers(network)
+        index = len(layers) // 4
+        norm = getattr(layers[index], _FIRST_NORMS[network.config.model_type])
+        return self._final(output), norm(output.hidden_states[index][:, 0])
 
     def stages(self, network: Any, x: Tensor) -> list[Tensor]:
         output = _call(network, x, output_hidden_states=True)
@@ -102,6 +120,31 @@ def _call(network: Any, x: Tensor, **options: bool) -> Any:
     if resized and "interpolate_pos_encoding" in inspect.signature(network.forward).parameters:
         options["interpolate_pos_encoding"] = True
     return network(pixel_values=x, return_dict=True, **options)
+
+
+def _is_dinov2(network: Any) -> bool:
+    return network.config.model_type in ("dinov2", "dinov2_with_registers")
+
+
+def _layers(network: nn.Module) -> Any:
+    return next(part for part in network.modules() if isinstance(part, nn.ModuleList))
+
+
+def _dinov2(network: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The last and the early class token. After the last attention, the other tokens are not computed."""
+    layers, tokens = _layers(network), network.embeddings(x)
+    for index, layer in enumerate(layers):
+        if index == len(layers) // 4:
+            early = layer.norm1(tokens[:, 0])
+        if index < len(layers) - 1:
+            tokens = _first(layer(tokens))
+    token = tokens[:, 0] + layer.layer_scale1(_first(layer.attention(layer.norm1(tokens)))[:, 0])
+    return network.layernorm(token + layer.layer_scale2(layer.mlp(layer.norm2(token)))), early
+
+
+def _first(output: Any) -> Any:
+    """Layers return a tuple in some versions of transformers."""
+    return output[0] if isinstance(output, tuple) else output
 
 
 def _import_transformers() -> Any:

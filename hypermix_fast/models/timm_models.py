@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.models.adapter import Adapter
@@ -22,6 +24,26 @@ class TimmAdapter(Adapter):
 
     def __init__(self, description: dict[str, Any]) -> None:
         self.description = description
+
+    def features(self, network: Any, x: Tensor) -> Tensor:
+        return self.with_early(network, x)[0] if self.early_dim(network) else super().features(network, x)
+
+    def early_dim(self, network: Any) -> int:
+        plain = _is(network, "VisionTransformer") and not network.grad_checkpointing
+        usual = plain and network.cls_token is not None and all(_is(b, "Block") for b in network.blocks)
+        return int(network.embed_dim) if usual and len(network.blocks) >= 4 else 0
+
+    def with_early(self, network: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = network.norm_pre(network.patch_drop(network._pos_embed(network.patch_embed(x))))
+        *blocks, last = network.blocks
+        for index, block in enumerate(blocks):
+            if index == len(network.blocks) // 4:
+                early = block.norm1(tokens[:, 0])
+            tokens = block(tokens)
+        plain = _is(last.attn, "Attention") and getattr(last.attn, "gate", None) is None and not last.training
+        only_class = plain and network.global_pool == "token" and network.attn_pool is None
+        tokens = _class_token_after(last, tokens) if only_class else last(tokens)
+        return network.forward_head(network.norm(tokens)), early
 
     def stages(self, network: Any, x: Tensor) -> list[Tensor]:
         if not hasattr(network, "forward_intermediates"):
@@ -60,6 +82,24 @@ def open_named(source: str, image_size: int | None = None, *, pretrained: bool =
         return Backbone(network.eval(), size, mean=config.mean, std=config.std, adapter=adapter)
 
     return at_usual_size(build, config.input_size[-1], image_size)
+
+
+def _is(module: nn.Module, name: str) -> bool:
+    """Whether this is exactly that class of timm's. A subclass may compute something else."""
+    return type(module).__name__ == name and type(module).__module__.startswith("timm.")
+
+
+def _class_token_after(block: Any, tokens: Tensor) -> Tensor:
+    """What a transformer block gives for the class token [B, 1, D], for a quarter of the whole cost."""
+    attention = block.attn
+    parts = attention.qkv(block.norm1(tokens)).unflatten(-1, (3, attention.num_heads, -1))
+    query, key, value = parts.permute(2, 0, 3, 1, 4).unbind(0)
+    mixed = scaled_dot_product_attention(attention.q_norm(query[:, :, :1]), attention.k_norm(key), value)
+    mixed = mixed.transpose(1, 2).flatten(2)
+    if hasattr(attention, "norm"):  # Older versions of timm have none.
+        mixed = attention.norm(mixed)
+    token: Tensor = tokens[:, :1] + block.ls1(attention.proj(mixed))
+    return torch.add(token, block.ls2(block.mlp(block.norm2(token))))
 
 
 def _look_up(name: str) -> tuple[dict[str, Any], Any]:

@@ -12,12 +12,12 @@ from safetensors.torch import save_file
 
 import hypermix_fast as hm
 from hypermix_fast.data import synthetic_images
-from hypermix_fast.models.timm_models import open_named
+from hypermix_fast.models.timm_models import TimmAdapter, open_named
 from tests import tiny
 
 PIXELS = torch.from_numpy(synthetic_images(2, 1).load_all(32))
 COLOURS = {"image_mean": [0.3, 0.5, 0.6], "image_std": [0.2, 0.25, 0.4]}
-TRANSFORMER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+TRANSFORMER = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 16}
 VISION = TRANSFORMER | {"image_size": 32, "patch_size": 8}
 
 
@@ -36,6 +36,11 @@ def clip(t):
     return network, lambda x: network.vision_model(x).pooler_output
 
 
+def dinov2(t):
+    network = t.Dinov2Model(t.Dinov2Config(**VISION))
+    return network, lambda x: network(x).pooler_output
+
+
 def write_hf(build, folder):
     """Returns the features that transformers itself gives for PIXELS."""
     transformers = pytest.importorskip("transformers")
@@ -46,7 +51,7 @@ def write_hf(build, folder):
     return features(processor([*map(Image.fromarray, PIXELS.numpy())], return_tensors="pt")["pixel_values"])
 
 
-@pytest.mark.parametrize("build", [cnn, vit_without_pooler, clip])
+@pytest.mark.parametrize("build", [cnn, vit_without_pooler, clip, dinov2])
 def test_hf_models_give_their_own_features_and_reload_without_their_source(build, tmp_path):
     expected = write_hf(build, tmp_path / "hf")
     model = hm.load(f"hf:{tmp_path / 'hf'}")
@@ -55,6 +60,40 @@ def test_hf_models_give_their_own_features_and_reload_without_their_source(build
     shutil.rmtree(tmp_path / "hf")
     assert hm.load(tmp_path / "saved").embed(PIXELS).equal(model.embed(PIXELS))
     assert hm.load(tmp_path / "saved", image_size=16).backbone.widths == [16]
+
+
+def early_by_a_hook(backbone, norm_names):
+    """The class token where it leaves the second of four blocks' first normalisation, in a plain call."""
+    norms = [part for name, part in backbone.network.named_modules() if name.endswith(norm_names)]
+    seen = []
+    with norms[1].register_forward_hook(lambda _, inputs, output: seen.append(output[:, 0])):
+        output = backbone.network(backbone.normalize(PIXELS))
+    return output, seen[0]
+
+
+@pytest.mark.parametrize("build", [vit_without_pooler, clip, dinov2])
+def test_early_features_of_hf_transformers(build, tmp_path):
+    write_hf(build, tmp_path)
+    backbone = hm.load(f"hf:{tmp_path}").backbone
+    _, early = early_by_a_hook(backbone, ("norm1", "layernorm_before"))
+    torch.testing.assert_close(backbone(PIXELS, early=True), torch.cat([backbone(PIXELS), early], 1))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{}, {"reg_tokens": 2, "qk_norm": True, "init_values": 0.5, "pre_norm": True}, {"global_pool": "avg"}],
+)
+def test_a_timm_transformer_gives_its_own_output_and_early_features(arguments):
+    timm = pytest.importorskip("timm")
+    options = {"img_size": 32, "patch_size": 8, "depth": 4, "num_classes": 0} | arguments
+    network = tiny.seeded(lambda: timm.create_model("test_vit", **options)).eval()
+    backbone = hm.Backbone(network, 32, adapter=TimmAdapter({}))
+    output, early = early_by_a_hook(backbone, "norm1")
+    torch.testing.assert_close(backbone(PIXELS), output)
+    torch.testing.assert_close(backbone(PIXELS, early=True), torch.cat([output, early], 1))
+    both = backbone(PIXELS, early=True) + backbone(PIXELS.flip(2), early=True)
+    torch.testing.assert_close(backbone.with_options(mirror=True)(PIXELS, early=True), both / 2)
+    assert tiny.backbone().early_dim == 0 and tiny.backbone()(PIXELS, early=True).shape == (2, 12)
 
 
 def test_an_hf_cnn_trains_evaluates_and_exports(tmp_path):
