@@ -22,7 +22,7 @@ class Job:
     """pytest with these arguments. A test that takes over `patience` seconds counts as hung."""
 
     def __init__(
-        self, arguments: Sequence[str], scratch: Path, environment: dict | None = None, patience: float = 200
+        self, arguments: Sequence[str], scratch: Path, environment: dict | None = None, patience: float = 100
     ) -> None:
         self.arguments, self.patience = arguments, patience
         self.environment = os.environ | (environment or {})

@@ -81,7 +81,8 @@ def _measure(
 
     tests = _test_jobs(scratch, args.smoke) if "tests" in chosen else []
     files = suites.files_of(chosen)
-    timed = [Job([*files, *options, "--benchmark-quiet"], scratch)] if files else []
+    patience = suites.CASE_SECONDS[machine]
+    timed = [Job([*files, *options, "--benchmark-quiet"], scratch, patience=patience)] if files else []
 
     def save() -> None:
         benchmarks = {test: entry for job in timed for test, entry in job.entries().items()}

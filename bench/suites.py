@@ -16,6 +16,7 @@ SUITES = {
     ],
 }
 MINUTES = {"gpu": 9.5, "cpu": 10.7}
+CASE_SECONDS = {"gpu": 100, "cpu": 200}  # A case that takes longer counts as hung.
 
 # A GPU report starts with work that is not timed, on all cores. This says how many processes each part gets.
 TEST_PROCESSES = {"tests/ops": 6, "tests/test_gpu_path.py": 2, "tests/export": 1, "tests/prediction": 1}

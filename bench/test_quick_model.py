@@ -14,5 +14,5 @@ def test_quick_model(timer, machine, assets, tmp_path):
         cli(*command)
     timer.slow("quick model", "ours", lambda: cli(*command, "--overwrite"))
     report = hm.evaluate(tmp_path / "model", assets.test, episodes=machine.size(400, 20))
-    assert report.accuracy.mean > machine.size(75, 25)  # Guessing gives 20.
+    assert report.accuracy.mean > machine.size(90, 25)  # Guessing gives 20.
     timer.note(accuracy=report.accuracy.mean, data="real" if assets.real_data else "generated")

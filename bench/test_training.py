@@ -10,7 +10,8 @@ from torch.nn.functional import cosine_similarity
 
 from bench.assets import SIZE
 from bench.baselines.ops import augment_images
-from hypermix_fast.training.meta import BaseData, MetaObjective
+from hypermix_fast.training.base_data import BaseData
+from hypermix_fast.training.meta import MetaObjective
 from hypermix_fast.training.processes import World
 from hypermix_fast.training.rotation import PRESETS, RotationObjective
 from hypermix_fast.training.settings import train_settings
