@@ -45,7 +45,7 @@ MODELS = {
 DATA = {
     "folder": lambda home: home / "data",
     "archive": lambda home: str(home / "data.zip"),
-    "list": lambda home: home / "list.csv",
+    "list": lambda home: pytest.importorskip("chardet") and home / "list.csv",
     "ImageSet": lambda home: IMAGES,
     "arrays": lambda home: (PIXELS, IMAGES.labels),
     "Dataset": lambda home: Subset(

@@ -27,11 +27,11 @@ from hypermix_fast.reproduction.results import summarise
 from hypermix_fast.reproduction.workbench import TESTS, Budget, Cells, Workbench
 from hypermix_fast.training.base_data import BaseData
 from hypermix_fast.training.holdout import at_most, unseen_rows
+from hypermix_fast.training.meta_data import VALIDATION_PER_CLASS
 from hypermix_fast.training.pretrain import pretrain
 from hypermix_fast.training.processes import seeded
 from hypermix_fast.training.run import check_same, describe_inputs
 from hypermix_fast.training.settings import TrainSettings
-from hypermix_fast.training.train import VALIDATION_PER_CLASS
 from hypermix_fast.training.validation import QUERIES, Validation
 
 RESULTS, REPORT, WORK, SETUP = "results.json", "report.html", "work", "setup.json"
