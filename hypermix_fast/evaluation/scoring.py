@@ -37,9 +37,6 @@ class Metrics:
     per_episode: dict[str, Floats] = field(repr=False)
     fpr90: Estimate
 
-    def __getitem__(self, metric: str) -> Floats:
-        return self.per_episode[metric]
-
 
 def measure(
     embedded: Embedded,
