@@ -82,11 +82,10 @@ class _Step:
                     return start(tensors, pointers)
             args = template.copy()
             for place, source, offset, rest in slots:
-                args[place] = (
-                    pointers[source] + offset if rest is None else (pointers[source] + offset, *rest)
-                )
-            # The three Nones are for the hooks of Triton's own profiler.
+                pointer = pointers[source] + offset
+                args[place] = pointer if rest is None else (pointer, *rest)
             stream = current_stream(device)
+            # The three Nones are for the hooks of Triton's own profiler.
             run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *args)
 
         return start

@@ -56,6 +56,8 @@ def padded_episodes(count=3000):
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("name", ["param_mix", "ooe_mix"])
 def test_what_padding_holds_changes_nothing(name, backend, device):
+    if backend == "triton":
+        pytest.importorskip("triton")
     results = []
     for filler in 0.0, 7.0, torch.nan:
         x, labels = (part.to(device) for part in padded_episodes(2))

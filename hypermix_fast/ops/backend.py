@@ -81,5 +81,5 @@ def _obstacle(device: torch.device, warn: bool) -> str | None:
     return _remembered_obstacle(device, warn)
 
 
-# All that torch.compiler.assume_constant_result does, without the second that importing the compiler takes.
+# All that torch.compiler.assume_constant_result does. Calling it would import the compiler, which is slow.
 _obstacle._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -64,7 +64,7 @@ def _remembered(function: Callable[..., Any], *args: object) -> Any:
 
 
 def has_values(tensor: Tensor) -> bool:
-    """Whether a tensor's values can be read for free: not on a GPU, in compiled or traced code, or under `vmap`."""
+    """Whether a tensor's values can be read for free: not on a GPU, while tracing, or under `vmap`."""
     return tensor.is_cpu and not (torch.compiler.is_compiling() or transformed() or torch._C._is_tracing())
 
 

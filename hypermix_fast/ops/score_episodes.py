@@ -83,17 +83,13 @@ def _score(
         return results
     if has_values(codes):
         part, budget = partial(_score_in_cache, score=score, normalize=normalize), _BLOCK_BYTES
-        codes, features = (
-            codes.contiguous(),
-            features.contiguous(),
-        )  # or torch would copy them for every chunk
+        # Otherwise torch would copy the tables for every chunk.
+        codes, features = codes.contiguous(), features.contiguous()
         episode_bytes = 4 * support.shape[1] * queries.shape[1]
     else:
         backend: Backend = "auto" if route == "matmul" else "torch"
-        part, budget = (
-            partial(_score_at_once, score=score, normalize=normalize, backend=backend),
-            _LARGE_BYTES,
-        )
+        part = partial(_score_at_once, score=score, normalize=normalize, backend=backend)
+        budget = _LARGE_BYTES
         episode_bytes = 4 * (support.shape[1] + queries.shape[1]) * (support.shape[1] + codes.shape[1])
     blocks = partial(_in_blocks, part, _episodes_in(budget, episode_bytes), support, queries)
     return in_full_precision(blocks, codes, features)

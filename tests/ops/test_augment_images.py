@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from bench.graphs import captured
 from hypermix_fast.common.errors import InputError
-from hypermix_fast.kernels import augment_images as kernel
 from hypermix_fast.ops import augment_images, draw_augmentation
 from tests.ops.cases import BACKENDS, DTYPES, needs_gpu, poisoned_buffers, spread, transposed
 
@@ -164,6 +163,9 @@ def test_bad_input_is_named(place, spoil, message):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the assert ends the process's CUDA context")
 @pytest.mark.parametrize("bad", [-(2**40), 2**40])
 def test_the_kernel_never_reads_at_a_bad_index(bad):
+    pytest.importorskip("triton")
+    from hypermix_fast.kernels import augment_images as kernel
+
     images, index, params, mean, std, _ = draw("cpu", 1)
     out = torch.ones(1, 6, 6, 3)
     kernel.forward(images, index.fill_(bad)[:, None], params[:, None], 0 * mean, std, None, False, out)
@@ -183,6 +185,12 @@ def test_torch_compile_with_no_graph_break(backend, device):
         lambda *xs: augment_images(*xs[:5], lam=xs[5], backend=backend), fullgraph=True, backend=compiler
     )
     assert_close(function(*inputs), oracle(*inputs))
+
+
+def test_the_tile_for_large_batches(device, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("hypermix_fast.kernels.launch._LARGE", 1)
+    check(draw(device, 2, 37), "triton")  # no other test has this size, so it is planned afresh
 
 
 @needs_gpu

@@ -7,7 +7,6 @@ import torch
 
 from hypermix_fast import ops
 from hypermix_fast.common.errors import InputError
-from hypermix_fast.kernels import episode_mixup, score_episodes
 from tests.ops.cases import BACKENDS, OPS, needs_gpu
 
 INDEX_ARGUMENTS = [
@@ -64,6 +63,9 @@ def test_an_index_out_of_range_is_named_on_the_cpu(name, place, argument, size, 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the assert ends the process's CUDA context")
 @pytest.mark.parametrize("index", [-(2**40), 2**40])
 def test_kernels_never_read_at_a_bad_index(index):
+    pytest.importorskip("triton")
+    from hypermix_fast.kernels import episode_mixup, score_episodes
+
     x, y, first, second, lam = OPS["episode_mixup"].inputs("cpu")
     outputs = torch.ones(2, 2, 7), torch.ones(2, 2, 3)
     episode_mixup.forward(x, y, first.fill_(index), second.fill_(index), lam, *outputs)
