@@ -24,10 +24,14 @@ Extra = TypeVar("Extra")
 
 
 def embed_images(
-    engine: Engine, images: ImageSet, indices: Indices | None = None, progress: bool = False
+    engine: Engine,
+    images: ImageSet,
+    indices: Indices | None = None,
+    progress: bool = False,
+    early: bool = False,
 ) -> Floats:
     """The features [len(indices), D] of these images, or of all."""
-    return _embed(engine, images, indices, progress, lambda rows, pixels: None)[0]
+    return _embed(engine, images, indices, progress, early, lambda rows, pixels: None)[0]
 
 
 def embed_and_hash(
@@ -36,20 +40,23 @@ def embed_and_hash(
     indices: Indices | None = None,
     progress: bool = False,
     bursts: bool = False,
+    early: bool = False,
 ) -> tuple[Floats, Hashes]:
     """The results of `embed_images` and `hash_images`, from one decoding where its pixels serve both."""
-    features, hashes = _embed(engine, images, indices, progress, partial(hash_images, images, bursts=bursts))
+    features, hashes = _embed(
+        engine, images, indices, progress, early, partial(hash_images, images, bursts=bursts)
+    )
     return features, np.concatenate(hashes)
 
 
 def stream_features(
-    engine: Engine, sources: Iterable[ImageSource], batch_size: int | None = None
+    engine: Engine, sources: Iterable[ImageSource], batch_size: int | None = None, early: bool = False
 ) -> Iterator[tuple[ImageBatch, Floats]]:
     """Yield each batch with the features of its readable images, in bounded memory."""
     if batch_size is None:
         batch_size = stream_size(engine.hardware, engine.image_size)
     for batch in stream_images(sources, engine.resize, batch_size, read=_jpeg_reader(engine) or read_batch):
-        yield batch, engine.embed(batch.pixels)
+        yield batch, engine.embed(batch.pixels, early)
 
 
 def _embed(
@@ -57,6 +64,7 @@ def _embed(
     images: ImageSet,
     indices: Indices | None,
     progress: bool,
+    early: bool,
     examine: Callable[[Indices, Pixels], Extra],
 ) -> tuple[Floats, list[Extra]]:
     """The features, and what `examine` makes of each chunk's rows and pixels on the decoding thread."""
@@ -74,7 +82,7 @@ def _embed(
     engine.expect(len(chosen))
     with track("Embedding images", len(chosen), progress) as advance:
         for pixels, extra in ahead(partial(read, rows) for rows in chunks):
-            parts.append(engine.embed(pixels))
+            parts.append(engine.embed(pixels, early))
             extras.append(extra)
             advance(len(pixels))
     features = np.concatenate(parts)

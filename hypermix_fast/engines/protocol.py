@@ -28,6 +28,8 @@ class Engine(Protocol):
     image_size: int  # The same as `resize.size`.
     dim: int  # The number of features.
     hardware: str  # "cuda" or "cpu": whose batch sizes suit it.
+    early_dim: int  # The number of a ViT's features from an early block, or 0.
+    head_name: str  # A built-in head's name, or the class name of any other.
     default_score: str
     history: dict[str, Any]
     fits_classes_apart: bool  # Whether a class's weights depend on its own images alone.
@@ -35,14 +37,20 @@ class Engine(Protocol):
     def expect(self, count: int) -> None:
         """Announce how many images are about to be embedded. A long job can repay more preparation."""
 
-    def embed(self, images: NDArray[Any]) -> Floats:
-        """Any number of images [n, H, W, 3] -> features [n, D]."""
+    def use_cache(self) -> None:
+        """From now on, keep features on disk and reuse them. A GPU is too fast to gain, so it does not."""
 
-    def embed_exactly(self, images: NDArray[Any]) -> Floats:
+    def embed(self, images: NDArray[Any], early: bool = False) -> Floats:
+        """Any number of images [n, H, W, 3] -> features [n, D], followed by `early_dim` more if `early`."""
+
+    def embed_exactly(self, images: NDArray[Any], early: bool = False) -> Floats:
         """The same, in the widest precision that the model has, whatever `embed` uses for speed."""
 
     def encode(self, features: Floats) -> Any:
         """Run the head's per-image part on features [n, D]. The resulting table stays on the device."""
+
+    def query_vectors(self, features: Floats) -> Floats:
+        """The head's vectors [n, C] for queries with these features [n, D]."""
 
     def score_episodes(
         self, table: Any, support: Indices, queries: Indices, score: str, labels: Floats | None = None

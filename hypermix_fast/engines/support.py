@@ -57,6 +57,11 @@ class FittedSupport:
     def ways(self) -> int:
         return int(self.labels.max()) + 1 if self.labels.ndim == 1 else int(self.labels.shape[1])
 
+    @property
+    def early(self) -> bool:
+        """Whether queries are embedded with their early features, which only a subclass uses."""
+        return False
+
     @cached_property
     def weights(self) -> Floats:
         """Each class's weights [N, C+1], with the bias last."""
@@ -78,7 +83,7 @@ class FittedSupport:
         self, sources: Iterable[ImageSource], score: str, batch_size: int | None = None
     ) -> Iterator[ScoredBatch]:
         """Yield batches in order. An image that cannot be read or embedded is among a batch's failures."""
-        for images, features in stream_features(self.engine, sources, batch_size):
+        for images, features in stream_features(self.engine, sources, batch_size, self.early):
             if not (finite := np.asarray(np.isfinite(features).all(1))).all():
                 images, features = _without(images, ~finite), features[finite]
             yield ScoredBatch(images, features, *self.score_features(features, score))

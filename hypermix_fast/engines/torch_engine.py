@@ -1,7 +1,9 @@
 """The engine that runs a model in torch."""
 
+import hashlib
 import pickle
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -17,10 +19,12 @@ from hypermix_fast.data import Resize
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.data.images.batches import Reader
 from hypermix_fast.engines.batching import CHUNK_FLOATS, gpu_batch_size
+from hypermix_fast.engines.cache import FeatureCache, cache_limit
 from hypermix_fast.engines.forking import survive_fork
 from hypermix_fast.engines.protocol import FORKED_CUDA
+from hypermix_fast.engines.speedups.attention import UnfusedAttention
 from hypermix_fast.engines.speedups.compiling import CompiledWhenLong, Run
-from hypermix_fast.engines.speedups.half import DTYPES, auto_precision, half_copy
+from hypermix_fast.engines.speedups.half import DTYPES, auto_precision, half_copy, network_kind
 from hypermix_fast.engines.speedups.jpeg import JpegReader
 from hypermix_fast.engines.speedups.uploads import new_stream, upload_batches
 from hypermix_fast.models.backbone import Backbone
@@ -63,7 +67,7 @@ class TorchEngine:
         check_choice("precision", precision, ("auto", *DTYPES))
         self.device, self.asked_precision = device, precision
         self.hardware = "cuda" if device.type == "cuda" else "cpu"
-        self.precision = auto_precision(device) if precision == "auto" else precision
+        self.precision = auto_precision(device, backbone) if precision == "auto" else precision
         backbone, half = None if backbone is None else eval_view(backbone), None
         if (
             backbone is not None
@@ -77,6 +81,8 @@ class TorchEngine:
         self.name = f"torch {device.type}" + ("" if self.precision == "fp32" else f" {self.precision}")
         self.resize = Resize(1) if backbone is None else backbone.resize
         self.image_size, self.dim = self.resize.size, head.dim
+        self.early_dim, self.head_name = 0 if backbone is None else backbone.early_dim, head.kind
+        self._cache: FeatureCache | None = None
         self.fits_classes_apart = head.separate_classes
         self.default_score = score or head.default_score
         self.history = history or {}
@@ -108,23 +114,36 @@ class TorchEngine:
         write_model(self.model(), folder)
 
     def expect(self, count: int) -> None:
-        if isinstance(self._run, CompiledWhenLong):
-            self._run.expect(count)
+        for run in self._runs.values():
+            if isinstance(run, CompiledWhenLong):
+                run.expect(count)
 
-    def embed(self, images: NDArray[Any]) -> Floats:
-        images = as_array(images)
+    def use_cache(self) -> None:
+        backbone = self.backbone
+        assert backbone
+        # The code of a user's own network can change, and no key would show it.
+        if self.device.type == "cpu" and cache_limit() and network_kind(backbone) != "custom":
+            self._cache = FeatureCache(*_identity(backbone), self.precision, self._modules.half is None)
+
+    def embed(self, images: NDArray[Any], early: bool = False) -> Floats:
+        images, early = as_array(images), early and self.early_dim > 0
+        width = self.dim + early * self.early_dim
         if not len(images):
-            return np.empty((0, self.dim), np.float32)
+            return np.empty((0, width), np.float32)
         self._check_process()
-        features = self._embed(images, self._run)
-        if self.precision != "fp32" and (overflowed := ~np.isfinite(features).all(1)).any():
-            features[overflowed] = self.embed_exactly(images[overflowed])
-        return features
 
-    def embed_exactly(self, images: NDArray[Any]) -> Floats:
+        def embed(images: NDArray[Any]) -> Floats:
+            features = self._embed(images, self._runs[early])
+            if self.precision != "fp32" and (overflowed := ~np.isfinite(features).all(1)).any():
+                features[overflowed] = self.embed_exactly(images[overflowed], early)
+            return features
+
+        return self._cache.through(embed, images, width) if self._cache else embed(images)
+
+    def embed_exactly(self, images: NDArray[Any], early: bool = False) -> Floats:
         self._check_process()
         assert self.backbone
-        return self._embed(images, partial(self._features, self.backbone))
+        return self._embed(images, self._plain_run(self.backbone, early and self.early_dim > 0))
 
     @torch.no_grad()
     def _embed(self, images: NDArray[Any], run: Run) -> Floats:
@@ -139,16 +158,22 @@ class TorchEngine:
             return torch.cat([run(batch).float() for batch in batches])[: len(images)].cpu().numpy()
 
     @cached_property
-    def _run(self) -> Run:
-        """The fastest way to a batch's features."""
+    def _runs(self) -> dict[bool, Run]:
+        """The fastest way to a batch's features, without and with the early ones."""
+        return {early: self._fast_run(early) for early in (False, True)}
+
+    def _fast_run(self, early: bool) -> Run:
         _, backbone, half = self._modules
         assert backbone
-        run: Run = partial(self._features, half or backbone)
+        run = self._plain_run(half or backbone, early)
         if half is None and self.precision != "fp32":
-            return partial(_under_autocast, run, DTYPES[self.precision])
+            return partial(_within, partial(torch.autocast, self.device.type, DTYPES[self.precision]), run)
         if self.hardware == "cuda" and backbone.adapter.capturable:
             return CompiledWhenLong(run, self.image_size, gpu_batch_size(self.image_size))
-        return run
+        return partial(_within, UnfusedAttention, run) if half and self.device.type == "cpu" else run
+
+    def _plain_run(self, backbone: Backbone, early: bool) -> Run:
+        return partial(backbone, early=True) if early else partial(self._features, backbone)
 
     @cached_property
     def _upload_stream(self) -> Any:
@@ -171,6 +196,9 @@ class TorchEngine:
             parts = [self.head(rows.float()) for rows in batches]
         codes, vectors = zip(*parts, strict=True)
         return self._table(codes), self._table(vectors)
+
+    def query_vectors(self, features: Floats) -> Floats:
+        return self.encode(features)[1].cpu().numpy()
 
     def _table(self, parts: tuple[Tensor, ...]) -> Tensor:
         """On a GPU, rows lie a multiple of 16 values apart, so that the kernel reads them as vectors."""
@@ -239,7 +267,7 @@ class TorchEngine:
 
     def __getstate__(self) -> dict[str, Any]:
         """The modules are unpickled at their first use. An error in unpickling would hang a pool."""
-        rebuilt = ("_modules", "_run", "_upload_stream", "jpeg_reader")
+        rebuilt = ("_modules", "_runs", "_upload_stream", "jpeg_reader")
         state = {name: value for name, value in vars(self).items() if name not in rebuilt}
         return state | {"_pickled": state.get("_pickled") or pickle.dumps(self._modules)}
 
@@ -253,12 +281,22 @@ class TorchEngine:
         return self  # Nothing about an engine changes.
 
 
+def _identity(backbone: Backbone) -> tuple[object, ...]:
+    """All that a backbone's features depend on. The libraries' versions stand for their code."""
+    weights, network = hashlib.sha256(), backbone.network
+    for tensor in backbone.state_dict().values():
+        weights.update(tensor.contiguous().numpy())
+    libraries = [torch, sys.modules[type(network).__module__.split(".")[0]]]
+    settings = backbone.adapter.describe(network), backbone.normalisation, backbone.stages, backbone.mirror
+    return weights.digest(), repr(network), settings, [library.__version__ for library in libraries]
+
+
 def _on_host(array: NDArray[Any]) -> Tensor:
     return torch.from_numpy(np.require(array, requirements=["C", "W"]))
 
 
-def _under_autocast(run: Run, dtype: torch.dtype, images: Tensor) -> Tensor:
-    with torch.autocast(images.device.type, dtype):
+def _within(context: Callable[[], Any], run: Run, images: Tensor) -> Tensor:
+    with context():
         return run(images)
 
 

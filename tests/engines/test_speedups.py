@@ -10,11 +10,13 @@ import torch
 from torch import nn
 
 import hypermix_fast as hm
+from hypermix_fast.data.images.resizing import CROP_RULE, Resize
 from hypermix_fast.engines import torch_engine
 from hypermix_fast.engines.agreement import feature_error
 from hypermix_fast.engines.batching import gpu_batch_size
 from hypermix_fast.engines.engine import open_engine
 from hypermix_fast.engines.speedups import compiling
+from hypermix_fast.engines.speedups.attention import UnfusedAttention
 from hypermix_fast.engines.speedups.folding import fold_batch_norms
 from hypermix_fast.engines.speedups.half import auto_precision
 from hypermix_fast.models.timm_models import open_named
@@ -29,7 +31,7 @@ def gpu_engine(monkeypatch):
     monkeypatch.setattr(torch_engine, "gpu_batch_size", lambda size: 32)
 
     def opened(model, auto="fp16", **options):
-        monkeypatch.setattr(torch_engine, "auto_precision", lambda device: auto)
+        monkeypatch.setattr(torch_engine, "auto_precision", lambda *_: auto)
         engine = open_engine(model, image_size=tiny.SIZE, **options)
         engine.hardware = "cuda"
         return engine
@@ -43,10 +45,10 @@ def exact(model, pixels=PIXELS):
 
 def test_the_rules_are_fixed(monkeypatch):
     assert [gpu_batch_size(size) for size in (16, 32, 84, 224, 518, 4096)] == [2048, 2048, 256, 128, 16, 1]
-    assert auto_precision(torch.device("cpu")) == "fp32"
+    assert auto_precision(torch.device("cpu"), tiny.backbone()) == "fp32"
     for capability, precision in {(6, 1): "fp32", (9, 0): "fp16"}.items():
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device, given=capability: given)
-        assert auto_precision(torch.device("cuda")) == precision
+        assert auto_precision(torch.device("cuda"), None) == precision
 
 
 @pytest.mark.parametrize(("precision", "limit"), [("fp16", 1e-2), ("bf16", 5e-2)])
@@ -148,7 +150,7 @@ def test_only_a_long_job_on_a_known_network_is_compiled(gpu_engine, monkeypatch)
     engine.expect(200)
     for _ in range(2):
         np.testing.assert_array_equal(engine.embed(PIXELS), wanted)
-    assert compile_.call_count == 1 and engine._run._full is not engine._run._run
+    assert compile_.call_count == 1 and engine._runs[False]._full is not engine._runs[False]._run
 
 
 @pytest.mark.parametrize("compiled", [lambda x: -x, lambda x: 1 / 0], ids=["wrong", "raises"])
@@ -157,3 +159,49 @@ def test_a_long_stream_tries_the_compiler_once_and_steps_aside(monkeypatch, comp
     monkeypatch.setattr(compiling, "_SMALL_JOB", 10)
     run, batch = compiling.CompiledWhenLong(lambda x: x, 16, 4), torch.ones(4, 2)
     assert all(run(batch) is batch for _ in range(5)) and compile_.call_count == 1
+
+
+def small_vit(size=96):
+    backbone = tiny.seeded(lambda: open_named("timm:test_vit", size, pretrained=False))
+    return backbone, tiny.splits()["test"].load(range(0, 90, 30), size)
+
+
+def test_a_cpu_with_bf16_uses_it_for_pretrained_networks_on_large_images(monkeypatch):
+    (vit, _), cpu = small_vit(), torch.device("cpu")
+    others = [
+        small_vit(32)[0],
+        vit.with_options(image_size=Resize(96, CROP_RULE)),
+        hm.Backbone(vit.network, 96),
+        tiny.backbone().with_options(image_size=96),
+    ]
+    for has_bf16, precision in {True: "bf16", False: "fp32"}.items():
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda answer=has_bf16: answer)
+        assert [auto_precision(cpu, backbone) for backbone in (vit, *others)] == [precision] + ["fp32"] * 4
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("fp32", 1e-5), ("auto", 5e-2)])
+def test_early_features_follow_the_usual_ones(monkeypatch, precision, limit):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    vit, pixels = small_vit()
+    engine, wanted = (
+        open_engine(vit, device="cpu", precision=precision),
+        vit(torch.tensor(pixels), early=True),
+    )
+    both = engine.embed(pixels, early=True)
+    assert both.shape == (3, 128) == (3, engine.dim + engine.early_dim)
+    assert feature_error(both, wanted.detach().numpy()) < limit
+    np.testing.assert_array_equal(both[:, :64], engine.embed(pixels))
+    assert engine.embed(pixels[:0], early=True).shape == (0, 128)
+    assert engine.name == ("torch cpu bf16" if precision == "auto" else "torch cpu")
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"scale": 0.1}, {"is_causal": True}, {"attn_mask": torch.eye(5) > 0}]
+)
+def test_unfused_attention_is_the_same_function(options):
+    query, key, value = torch.randn(3, 2, 2, 5, 8, generator=torch.Generator().manual_seed(0)) + 3
+    wanted = nn.functional.scaled_dot_product_attention(query, key, value, **options)
+    with UnfusedAttention():
+        torch.testing.assert_close(
+            nn.functional.scaled_dot_product_attention(query, key, value, **options), wanted
+        )

@@ -28,24 +28,27 @@ _REPLAYED_BATCH = 16
 
 class _Slot(NamedTuple):
     images: Any
-    features: Any
+    outputs: list[Any]
     binding: Any
 
 
 class FixedBatch:
-    """Runs a graph on batches of `shape`. Callers hold the runtime's lock."""
+    """Runs a graph on batches of `shape`, and joins the outputs that `widths` names. Callers hold the runtime's lock."""
 
-    def __init__(self, graph: Graph, shape: tuple[int, ...], dim: int, slots: int) -> None:
+    def __init__(self, graph: Graph, shape: tuple[int, ...], widths: dict[str, int], slots: int) -> None:
         """With two `slots`, which are sets of buffers, one batch is uploaded while another runs."""
-        self._session, self._size, self._dim = graph.session, shape[0], dim
+        self._session, self._size, self._dim = graph.session, shape[0], sum(widths.values())
         self._slots = []
         for _ in range(slots):
             images = graph.runtime.upload(np.zeros(shape, np.uint8))
-            features = graph.runtime.upload(np.zeros((self._size, dim), np.float32))
+            outputs = [
+                graph.runtime.upload(np.zeros((shape[0], width), np.float32)) for width in widths.values()
+            ]
             binding = self._session.io_binding()
             binding.bind_ortvalue_input("images", images)
-            binding.bind_ortvalue_output("features", features)
-            self._slots.append(_Slot(images, features, binding))
+            for name, output in zip(widths, outputs, strict=True):
+                binding.bind_ortvalue_output(name, output)
+            self._slots.append(_Slot(images, outputs, binding))
 
     def warm_up(self) -> None:
         """The first run makes cuDNN's plans, or captures a CUDA graph. An upload beside it would break it."""
@@ -60,7 +63,8 @@ class FixedBatch:
         overlap = len(starts) > 1 and len(self._slots) > 1
         for start, slot in zip(starts, ahead(uploads) if overlap else map(call, uploads), strict=True):
             self._session.run_with_iobinding(slot.binding)
-            features[start : start + self._size] = slot.features.numpy()[: len(images) - start]
+            outputs = [output.numpy()[: len(images) - start] for output in slot.outputs]
+            np.concatenate(outputs, 1, out=features[start : start + self._size])
         return features
 
     def _upload(self, slot: _Slot, batch: Pixels) -> _Slot:
@@ -77,16 +81,16 @@ def batch_size_for(count: int, image_size: int) -> int:
 
 
 def open_fixed_batch(
-    open_graph: Callable[..., Graph], size: int, dim: int, first: Pixels
+    open_graph: Callable[..., Graph], size: int, widths: dict[str, int], first: Pixels
 ) -> Callable[[Pixels], Floats]:
     """An `embed` for batches of `size`. A small one replays a CUDA graph, if that is right on `first`."""
     shape = (size, *first.shape[1:])
-    plain = FixedBatch(open_graph(batch=size), shape, dim, slots=2)
+    plain = FixedBatch(open_graph(batch=size), shape, widths, slots=2)
     plain.warm_up()
     if size > _REPLAYED_BATCH:
         return plain.embed
     with suppress(Exception):  # The provider refuses to capture a graph that has a node on the CPU.
-        replayed = FixedBatch(open_graph(batch=size, capture=True), shape, dim, slots=1)
+        replayed = FixedBatch(open_graph(batch=size, capture=True), shape, widths, slots=1)
         thread = ThreadPoolExecutor(1)  # The provider keeps a capture for each thread, so one makes all runs.
         thread.submit(replayed.warm_up).result()
 

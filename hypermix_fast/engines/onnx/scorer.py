@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnxruntime as ort
 from numpy.typing import NDArray
 
 from hypermix_fast.common.arrays import Floats, as_array, check_finite
@@ -17,6 +18,7 @@ from hypermix_fast.data import Resize
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.data.images.pixels import Pixels
 from hypermix_fast.engines.batching import CHUNK_FLOATS
+from hypermix_fast.engines.cache import FeatureCache, cache_limit
 from hypermix_fast.engines.onnx import folder as files
 from hypermix_fast.engines.onnx.entropy import log_entropy
 from hypermix_fast.engines.onnx.fixed_batch import batch_size_for, open_fixed_batch
@@ -65,6 +67,8 @@ class EpisodeScorer:
             self.history: dict[str, Any] = config["history"]
             self.precision: str = config["precision"]
             self.dim: int = config["features"]
+            self.early_dim: int = config.get("early_features", 0)
+            self.head_name: str = config["head"]
             self.fits_classes_apart: bool = config.get(
                 "fits_classes_apart", config["head"] in files.APART_IN_FORMAT_1
             )
@@ -82,7 +86,9 @@ class EpisodeScorer:
         self.image_size = self.resize.size
         self.hardware, self.provider = self.runtime.kind, self.runtime.provider
         self.name = f"onnxruntime {self.provider}"
+        self._widths = {"features": self.dim} | ({"early": self.early_dim} if self.early_dim else {})
         self._sessions = Sessions()
+        self._cache: FeatureCache | None = None
         self.graph(files.HYPERNETWORK)
 
     def score(
@@ -121,41 +127,55 @@ class EpisodeScorer:
             count: How many images are about to be embedded.
         """
 
-    def embed(self, images: NDArray[Any]) -> Floats:
+    def use_cache(self) -> None:
+        """From now on, keep features on disk and reuse them. A GPU is too fast to gain, so it does not."""
+        if self.hardware == "cpu" and cache_limit():
+            self._cache = FeatureCache(self.config["files"][files.BACKBONE], ort.__version__)
+
+    def embed(self, images: NDArray[Any], early: bool = False) -> Floats:
         """Run the backbone, and return features [n, D].
 
         Args:
             images: [n, H, W, 3] at the model's size: uint8, or floats in 0..1 or 0..255, which are rounded.
+            early: Append a ViT's `early_dim` features from an early block. Other exports have none.
         """
-        pixels = _pixels(images, self.image_size)
+        pixels, widths = _pixels(images, self.image_size), self._widths
         if not len(pixels):
-            return np.empty((0, self.dim), np.float32)
-        return self._embed_on_gpu(pixels) if self.hardware == "cuda" else self._embed_on_cpu(pixels)
+            features = np.empty((0, sum(widths.values())), np.float32)
+        elif self._cache:
+            features = self._cache.through(self._embed_on_cpu, pixels, sum(widths.values()))
+        else:
+            features = self._embed_on_gpu(pixels) if self.hardware == "cuda" else self._embed_on_cpu(pixels)
+        return features if early else np.ascontiguousarray(features[:, : self.dim])
 
-    def embed_exactly(self, images: NDArray[Any]) -> Floats:
+    def embed_exactly(self, images: NDArray[Any], early: bool = False) -> Floats:
         """`embed` without TF32, for a few images.
 
         Args:
             images: As for `embed`.
+            early: As for `embed`.
         """
         if self.hardware == "cpu" or self.exact or self.precision != "fp32":
-            return self.embed(images)
+            return self.embed(images, early)
         inputs = {"images": _pixels(images, self.image_size)}
-        features: Floats = self.graph(files.BACKBONE).run(inputs, ["features"])[0]
-        return features
+        return np.hstack(
+            self.graph(files.BACKBONE).run(inputs, list(self._widths) if early else ["features"])
+        )
 
     def _embed_on_gpu(self, images: Pixels) -> Floats:
         size = batch_size_for(len(images), self.image_size)
         name = files.FUSED if files.FUSED in self.config["files"] else files.BACKBONE
         open_graph = partial(self._open, name, tf32=not self.exact)
         with self.runtime.lock():
-            embed = self._sessions.get(size, partial(open_fixed_batch, open_graph, size, self.dim, images))
+            embed = self._sessions.get(
+                size, partial(open_fixed_batch, open_graph, size, self._widths, images)
+            )
             return embed(images)
 
     def _embed_on_cpu(self, images: Pixels) -> Floats:
         size = min(256, 1 << max(_CPU_PIXELS // self.image_size**2, _SMALL_BATCH).bit_length() - 1)
         fast = len(images) >= _WINOGRAD_IMAGES and files.WINOGRAD in self.config["files"]
-        features = np.empty((len(images), self.dim), np.float32)
+        features = np.empty((len(images), sum(self._widths.values())), np.float32)
         starts, threads = range(0, len(images), size), self.runtime.threads
         # Giving each thread whole batches is faster than splitting each op, as no thread waits for another.
         apart = threads > 1 and len(starts) >= _BATCHES_A_THREAD * threads
@@ -163,11 +183,21 @@ class EpisodeScorer:
 
         def run(start: int) -> None:
             rows = slice(start, start + size)
-            features[rows] = backbone.run({"images": images[rows]}, ["features"])[0]
+            features[rows] = np.hstack(backbone.run({"images": images[rows]}, list(self._widths)))
 
         with ThreadPoolExecutor(threads) as pool:
             list((pool.map if apart else map)(run, starts))
         return features
+
+    def query_vectors(self, features: Floats) -> Floats:
+        """The head's vectors [n, C] for queries.
+
+        Args:
+            features: [n, D], as `embed` returns them.
+        """
+        inputs = {"features": np.asarray(features, np.float32)}
+        vectors: Floats = self.graph(files.HYPERNETWORK).run(inputs, ["vectors"])[0]
+        return vectors
 
     def encode(self, features: Floats) -> Table:
         """Run the head's per-image part, and return a table for `score_episodes`.

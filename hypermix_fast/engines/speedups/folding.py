@@ -25,6 +25,8 @@ def fold_batch_norms(module: nn.Module, example: Tensor) -> None:
         elif inputs[0] in results and layer.track_running_stats:
             pairs.append((results[inputs[0]], layer))
 
+    if not any(isinstance(layer, nn.BatchNorm2d) for layer in layers):
+        return
     hooks = [layer.register_forward_hook(record) for layer in layers]
     module(example)
     for hook in hooks:
