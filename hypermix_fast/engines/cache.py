@@ -17,13 +17,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hypermix_fast import __version__
 from hypermix_fast.common.arrays import Floats
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.data.sets.cache import cache_folder
 
 LIMIT_VARIABLE = "HYPERMIX_FAST_FEATURE_CACHE_MB"
 _DEFAULT_MB = 1000
+_VERSION = 1  # Raise this when a change to our own code changes any model's features.
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS features (key BLOB UNIQUE, used REAL, checksum INTEGER, value BLOB);
 CREATE INDEX IF NOT EXISTS by_use ON features (used);
@@ -48,7 +48,7 @@ class FeatureCache:
 
     def __init__(self, *identity: object) -> None:
         """`identity` is everything but the pixels that the features depend on."""
-        self._identity = repr((__version__, *identity)).encode()
+        self._identity = repr((_VERSION, *identity)).encode()
         self._usable = True
 
     def through(self, embed: Callable[[NDArray[Any]], Floats], images: NDArray[Any], width: int) -> Floats:

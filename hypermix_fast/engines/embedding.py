@@ -55,8 +55,9 @@ def stream_features(
     """Yield each batch with the features of its readable images, in bounded memory."""
     if batch_size is None:
         batch_size = stream_size(engine.hardware, engine.image_size)
+    embed = _embedder(engine, early)
     for batch in stream_images(sources, engine.resize, batch_size, read=_jpeg_reader(engine) or read_batch):
-        yield batch, engine.embed(batch.pixels, early)
+        yield batch, embed(batch.pixels)
 
 
 def _embed(
@@ -78,16 +79,20 @@ def _embed(
     # A short last chunk joins the one before it, or a GPU would prepare another batch size for it alone.
     short = step // 4 if engine.hardware == "cuda" else 0
     chunks = np.split(chosen, range(step, len(chosen) - short, step))
-    parts, extras = [], []
+    embed, parts, extras = _embedder(engine, early), [], []
     engine.expect(len(chosen))
     with track("Embedding images", len(chosen), progress) as advance:
         for pixels, extra in ahead(partial(read, rows) for rows in chunks):
-            parts.append(engine.embed(pixels, early))
+            parts.append(embed(pixels))
             extras.append(extra)
             advance(len(pixels))
     features = np.concatenate(parts)
     check_finite(features, lambda rows: images.names(chosen[rows]))
     return features, extras
+
+
+def _embedder(engine: Engine, early: bool) -> Callable[[Pixels], Floats]:
+    return partial(engine.embed, early=True) if early else engine.embed
 
 
 def _load(engine: Engine, images: ImageSet, rows: Indices) -> Pixels:

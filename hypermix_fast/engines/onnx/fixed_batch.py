@@ -33,7 +33,7 @@ class _Slot(NamedTuple):
 
 
 class FixedBatch:
-    """Runs a graph on batches of `shape`, and joins the outputs that `widths` names. Callers hold the runtime's lock."""
+    """Runs a graph on batches of `shape`, under the runtime's lock, and joins the outputs in `widths`."""
 
     def __init__(self, graph: Graph, shape: tuple[int, ...], widths: dict[str, int], slots: int) -> None:
         """With two `slots`, which are sets of buffers, one batch is uploaded while another runs."""
