@@ -96,7 +96,7 @@ def export_onnx(
             errors = check_export(scorer, reference, images, expected)
             if examples is not None:
                 classifier = FewShotClassifier(scorer, progress=progress)
-                classifier.fit(examples, keep=keep, threshold=threshold)
+                classifier.fit(examples, adapt=False, keep=keep, threshold=threshold)
             if classifier is not None:
                 _write(scratch, {files.CLASSIFIER: bake(graphs, classifier)}, config)
                 check_classifier(scorer.runtime.open(scratch / files.CLASSIFIER), classifier, images)

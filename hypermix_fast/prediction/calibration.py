@@ -41,9 +41,9 @@ def usable_examples(
     `opposite` holds the examples of the other kind.
     """
     problem = "is in the support set, so it scores too high to calibrate on: use other images"
-    copies = _shared(examples, support, problem)
+    copies = shared(examples, support, problem)
     if opposite:
-        copies |= _shared(examples, opposite, "is among both the known and the unknown examples: remove one")
+        copies |= shared(examples, opposite, "is among both the known and the unknown examples: remove one")
     if kind == "known":
         copies |= examples.bursts_of(support)
     trained = examples.seen_by(engine)
@@ -58,7 +58,7 @@ def usable_examples(
     return examples.features[rows], f". Left out of the {kind} examples: {reasons}" if reasons else ""
 
 
-def _shared(examples: Examples, others: Examples, problem: str) -> Mask:
+def shared(examples: Examples, others: Examples, problem: str) -> Mask:
     """The examples that are among `others`. They are refused, unless a false match could explain them."""
     identical, copies = examples.identical_to(others), examples.copies_of(others)
     if identical.any() or copies.sum() > _FALSE_MATCHES * len(copies) * len(others.names):

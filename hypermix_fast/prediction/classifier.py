@@ -3,44 +3,39 @@
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self, overload
 
 import numpy as np
 
 from hypermix_fast.common.arrays import Floats
 from hypermix_fast.common.errors import InputError, check_range, printable
 from hypermix_fast.common.files import StrPath
+from hypermix_fast.common.outputs import Output
 from hypermix_fast.common.progress import note
 from hypermix_fast.data import Failure, each_image, open_support
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.data.images.failures import raise_failures
-from hypermix_fast.data.images.reading import is_path
+from hypermix_fast.data.images.identity import Hashes
+from hypermix_fast.engines.embedding import stream_features
 from hypermix_fast.engines.engine import ModelSource, open_engine
-from hypermix_fast.prediction.calibration import Calibration, calibrate_scores, usable_examples
-from hypermix_fast.prediction.examples import Examples, embed_examples
+from hypermix_fast.prediction.adaptation import Adaptation
+from hypermix_fast.prediction.answers import Prediction as Prediction
+from hypermix_fast.prediction.answers import Ranking, probabilities, stream_answers
+from hypermix_fast.prediction.calibration import Calibration, calibrate_scores, shared, usable_examples
+from hypermix_fast.prediction.examples import (
+    UNKNOWN,
+    Examples,
+    checked_features,
+    embed_examples,
+    examples_of_features,
+)
 from hypermix_fast.prediction.saving import read_classifier, restore_state, write_classifier
-from hypermix_fast.prediction.state import State, estimate
-from hypermix_fast.prediction.support import Support
+from hypermix_fast.prediction.state import Lesson, State
+from hypermix_fast.prediction.support import AdaptedSupport, Support
 from hypermix_fast.prediction.suspects import Suspect, find_suspects
 from hypermix_fast.prediction.threshold import DEFAULT_KEEP, Threshold, check_threshold_options
 
 OnError = Callable[[Failure], object]
-
-
-class Prediction(NamedTuple):
-    """The answer for one image.
-
-    Args:
-        path: The image's file, or None if it was not a file.
-        label: Its class, or None if it is unknown.
-        best: The nearest class, even for an unknown image.
-        score: Higher means more likely known.
-    """
-
-    path: str | None
-    label: str | None
-    best: str
-    score: float
 
 
 class FewShotClassifier:
@@ -53,7 +48,8 @@ class FewShotClassifier:
         model: A saved or exported folder, a name such as "timm:NAME", a HyperMix model or a backbone module.
         device: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one.
         image_size: The side that images are resized to. The default is the model's own.
-        precision: A torch backbone's: "fp32", "fp16" or "bf16". The default is fp16 on a GPU, and else fp32.
+        precision: A torch backbone's: "fp32", "fp16" or "bf16". The default is the fastest that is safe.
+        cache: Whether to keep features on disk, so that no image is embedded again in a later run.
         progress: Whether to print progress on stderr, and where an estimated threshold came from.
     """
 
@@ -64,32 +60,65 @@ class FewShotClassifier:
         device: str = "auto",
         image_size: int | None = None,
         precision: str | None = None,
+        cache: bool = False,
         progress: bool = False,
     ) -> None:
         self.engine = open_engine(model, device=device, image_size=image_size, precision=precision)
+        if cache:
+            self.engine.use_cache()
         self.progress = progress
         self._fitted: State | None = None
         self._changing = threading.Lock()
 
     def fit(
-        self, support: Any, labels: Any = None, *, keep: float | None = None, threshold: float | None = None
+        self,
+        support: Any,
+        labels: Any = None,
+        *,
+        unknown: Any = None,
+        adapt: bool | None = None,
+        keep: float | None = None,
+        threshold: float | None = None,
     ) -> Self:
         """Learn these classes, in place of any earlier ones. Copies and nearly equal shots count once.
 
         Args:
             support: A folder of class folders, any other labelled data, or images that `labels` labels.
             labels: One label for each image, or one label for all of them.
+            unknown: Images of none of the classes. Images like these negatives then score lower.
+            adapt: Whether to fit the feature space to the support set, which gives the "adapted" score. By
+                default it does where it can, unless `threshold` is in the range of the unadapted score.
             keep: The share of new known images that the estimated threshold should keep. The default is 0.9.
             threshold: A threshold to use, in place of an estimate.
         """
         keep, given = _aim(keep, threshold, DEFAULT_KEEP)
-        examples = self._embed(support, labels)
-        with self._changing:
-            self._fitted = state = State.fit(self.engine, examples, keep, given)
-        if copies := len(examples.names) - len(state.counted):
-            note(f"{copies:,} support images repeat another picture, and are not counted", self.progress)
-        note(self.describe_threshold(), self.progress and self.threshold_source != "given")
-        return self
+        lesson = Lesson(self._embed_support(support, labels), None, keep, adapt)
+        return self._fit(lesson.with_images(None, self._embed_unknown(unknown)), given)
+
+    def fit_features(
+        self,
+        features: Any,
+        labels: Any,
+        *,
+        unknown: Any = None,
+        adapt: bool | None = None,
+        keep: float | None = None,
+        threshold: float | None = None,
+    ) -> Self:
+        """Do as `fit` does, from features. Without pixels, only equal rows are known to be copies.
+
+        Args:
+            features: [n, D], as `embed` gives them. The early features at their end may be left out.
+            labels: One label for each row, or one label for all of them.
+            unknown: The features of images of none of the classes.
+            adapt: Whether to fit the feature space to the support set, as in `fit`.
+            keep: The share of new known images that the estimated threshold should keep.
+            threshold: A threshold to use, in place of an estimate.
+        """
+        keep, given = _aim(keep, threshold, DEFAULT_KEEP)
+        lesson = Lesson(examples_of_features(self.engine, features, labels), None, keep, adapt)
+        negatives = None if unknown is None else examples_of_features(self.engine, unknown, UNKNOWN)
+        return self._fit(lesson.with_images(None, negatives), given)
 
     def predict(self, images: Any) -> list[Prediction]:
         """Give one prediction for each image, in order. An error names every image that cannot be read.
@@ -102,38 +131,87 @@ class FewShotClassifier:
         raise_failures(failures)
         return predictions
 
-    def stream(self, images: Any, *, on_error: OnError | None = None) -> Iterator[Prediction]:
+    @overload
+    def stream(self, images: Any, *, on_error: OnError | None = None) -> Iterator[Prediction]: ...
+    @overload
+    def stream(self, images: Any, *, on_error: OnError | None = None, top: int) -> Iterator[Ranking]: ...
+    def stream(
+        self, images: Any, *, on_error: OnError | None = None, top: int | None = None
+    ) -> Iterator[Prediction | Ranking]:
         """Yield the predictions in order, in bounded memory.
 
         Args:
             images: As `predict` takes them, or a generator of images.
             on_error: Called with the `Failure` of each image that cannot be read. By default that raises.
+            top: Yield a `Ranking` of this many classes for each image, in place of a `Prediction`.
+        """
+        for result in stream_answers(self._state, images, top):
+            if not isinstance(result, Failure):
+                yield result
+            elif on_error:
+                on_error(result)
+            else:
+                raise_failures([result])
+
+    def predict_proba(self, images: Any) -> Floats:
+        """The calibrated probability [n, N] of each of `classes`, given that the image is of one of them.
+
+        Args:
+            images: As `predict` takes them.
         """
         state = self._state
-        for batch, _, scores, nearest in state.support.score_images(each_image(images), state.support.score):
-            results: dict[int, Prediction | Failure] = {item.position: item for item in batch.failures}
-            rows = zip(batch.positions, batch.sources, scores.tolist(), nearest.tolist(), strict=True)
-            for position, source, score, number in rows:
-                best = state.examples.classes[number]
-                label = best if score >= state.threshold.value else None
-                results[position] = Prediction(str(source) if is_path(source) else None, label, best, score)
-            for _, result in sorted(results.items()):
-                if isinstance(result, Prediction):
-                    yield result
-                elif on_error:
-                    on_error(result)
-                else:
-                    raise_failures([result])
+        return probabilities(state.support, state.support.answer(self.embed(images))[1])
 
-    def add(self, support: Any, labels: Any = None) -> Self:
+    def embed(self, images: Any) -> Floats:
+        """The features [n, D] of images, in order. For a vision transformer they end in its early features.
+
+        Args:
+            images: As `predict` takes them.
+        """
+        parts, failures = [np.empty((0, self.engine.dim + self.engine.early_dim), np.float32)], []
+        for batch, features in stream_features(self.engine, each_image(images), early=True):
+            parts.append(features)
+            failures += batch.failures
+        raise_failures(failures)
+        return np.concatenate(parts)
+
+    def classify_features(self, features: Any) -> tuple[Floats, Indices, Floats | None]:
+        """Give scores [n], nearest classes [n] and probabilities [n, N], or None if none can be calibrated.
+
+        Args:
+            features: [n, D], as `embed` gives them.
+        """
+        support = self._state.support
+        widths = (support.features.shape[1], self.engine.dim + self.engine.early_dim)
+        scores, logits = support.answer(checked_features(features, widths))
+        return scores, logits.argmax(1), probabilities(support, logits) if support.temperature else None
+
+    def cross_validate(self) -> tuple[Indices, Floats, Indices]:
+        """Give rows of `names`, with the score and nearest class that each gets when it is held out.
+
+        Copies, images that the model trained on, and the only image of a class are left out.
+        """
+        state = self._state
+        if not (tested := state.support.tested):
+            return np.empty(0, np.int64), np.empty(0, np.float32), np.empty(0, np.int64)
+        rows = state.counted[tested.rows]
+        order = np.argsort(rows)
+        order = order[~state.examples.seen_by(self.engine)[rows[order]]]
+        return rows[order], tested.scores[order], tested.best[order]
+
+    def add(self, support: Any = None, labels: Any = None, *, unknown: Any = None) -> Self:
         """Add images to old classes or new ones. A picture that is already in another class moves.
 
         Args:
             support: The new images, as `fit` takes them. Only they are embedded.
             labels: Their labels, as `fit` takes them.
+            unknown: More images of none of the classes.
         """
-        more = self._embed(support, labels)
-        return self._change(lambda examples: examples.joined(more))
+        more = None if support is None else self._embed_support(support, labels)
+        negatives = self._embed_unknown(unknown)
+        with self._changing:
+            self._fitted = self._state.with_lesson(self._state.lesson.with_images(more, negatives))
+        return self
 
     def remove_class(self, name: str) -> Self:
         """Remove a class with all of its images.
@@ -170,7 +248,8 @@ class FewShotClassifier:
     def calibrate(self, known: Any, unknown: Any = None, *, keep: float | None = None) -> Calibration:
         """Set the threshold from further examples, which must not be in the support set.
 
-        Copies count once, and images that the model trained on are left out.
+        Copies count once, and images that the model trained on are left out. An adapted classifier also
+        takes the unknown examples as negatives, and scores each of them without itself.
 
         Args:
             known: Images of the classes, as `predict` takes them.
@@ -180,36 +259,55 @@ class FewShotClassifier:
         """
         check_threshold_options(keep, None)
         if keep is None and unknown is None:
-            keep = self._state.keep if self._state.keep < 1 else DEFAULT_KEEP
-        inside = self._embed(each_image(known), "known")
-        outside = None if unknown is None else self._embed(each_image(unknown), "unknown")
+            keep = self._state.lesson.keep if self._state.lesson.keep < 1 else DEFAULT_KEEP
+        inside, outside = self.embed_examples(each_image(known), "known"), self._embed_unknown(unknown)
         with self._changing:
             state = self._state
-
-            def scored(examples: Examples, kind: str, opposite: Examples | None) -> tuple[Floats, str]:
-                features, remark = usable_examples(self.engine, state.examples, examples, kind, opposite)
-                return state.support.score_features(features, state.support.score)[0], remark
-
-            high, remark = scored(inside, "known", outside)
-            low, more = scored(outside, "unknown", inside) if outside else (None, "")
-            result = calibrate_scores(high, low, keep)
-            threshold = Threshold.of(result.threshold, "calibrated", f": it {result}{remark}{more}")
-            self._fitted = state._replace(keep=keep or state.keep, threshold=threshold)
+            high, remark = usable_examples(self.engine, state.examples, inside, "known", outside)
+            lesson, low, more = state.lesson, None, ""
+            if lesson.negatives:
+                shared(
+                    inside, lesson.negatives, "is among both the known and the unknown examples: remove one"
+                )
+            if outside:
+                features, more = usable_examples(self.engine, state.examples, outside, UNKNOWN, inside)
+                if state.adapted:
+                    lesson = lesson.with_images(None, outside)
+                    state = State.fit(self.engine, lesson, state.threshold, adapted=True)
+                low = state.support.score_unknown(features)
+            result = calibrate_scores(state.support.answer(high)[0], low, keep)
+            used = np.concatenate([part.hashes[:, :1] for part in (inside, outside) if part])
+            self._fitted = state._replace(
+                lesson=lesson._replace(keep=keep or lesson.keep, calibrated_on=used),
+                threshold=Threshold.of(result.threshold, "calibrated", f": it {result}{remark}{more}"),
+            )
         return result
 
-    def set_threshold(self, threshold: float | None = None, *, keep: float | None = None) -> Self:
-        """Give a threshold, or have one estimated as `fit` does.
+    def set_threshold(
+        self, threshold: float | None = None, *, keep: float | None = None, adapt: bool | None = None
+    ) -> Self:
+        """Give a threshold, or have one estimated, as in `fit`.
 
         Args:
             threshold: The score below which an image is unknown.
             keep: The share of known images that an estimate should keep. The default is the present share.
+            adapt: Whether to use the adapted score. The default is what `fit` was told.
         """
         with self._changing:
-            state = self._state
-            keep, given = _aim(keep, threshold, state.keep)
-            chosen = given or estimate(self.engine, state.examples, keep)
-            self._fitted = state._replace(keep=keep, threshold=chosen)
+            lesson = self._state.lesson
+            keep, given = _aim(keep, threshold, lesson.keep)
+            lesson = lesson._replace(keep=keep, adapt=lesson.adapt if adapt is None else adapt)
+            self._fitted = self._state.with_threshold(lesson, given)
         return self
+
+    def embed_examples(self, support: Any, labels: Any = None) -> Examples:
+        """Embed and hash labelled images, without learning from them.
+
+        Args:
+            support: The images, as `fit` takes them.
+            labels: Their labels, as `fit` takes them.
+        """
+        return embed_examples(self.engine, open_support(support, labels), self.progress)
 
     def describe_threshold(self) -> str:
         """One line that gives the threshold and where it came from."""
@@ -222,7 +320,8 @@ class FewShotClassifier:
         state = self._state
         examples = state.examples
         found: dict[int, int | None] = {row: examples.labels[other] for row, other in examples.disputed()}
-        for row, other in find_suspects(state.support):
+        # Adaptation would treat a mislabelled image as its class's own variation, and hide it.
+        for row, other in find_suspects(state.lesson.support(self.engine, state.counted, adapted=False)):
             found.setdefault(int(state.counted[row]), other)
         classes = examples.classes
         return [
@@ -235,7 +334,7 @@ class FewShotClassifier:
             for row, other in found.items()
         ]
 
-    def save(self, folder: StrPath, *, overwrite: bool = False) -> None:
+    def save(self, folder: StrPath | Output, *, overwrite: bool = False) -> None:
         """Write the classifier with a copy of its model, so that the folder needs nothing else.
 
         Args:
@@ -252,6 +351,8 @@ class FewShotClassifier:
         *,
         device: str = "auto",
         precision: str | None = None,
+        cache: bool = False,
+        progress: bool = False,
     ) -> Self:
         """Open a saved classifier.
 
@@ -261,6 +362,8 @@ class FewShotClassifier:
                 backbone or a head of your own has to be given here.
             device: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one.
             precision: The backbone's precision, as the constructor takes it.
+            cache: Whether to keep features on disk, as the constructor takes it.
+            progress: Whether to print progress on stderr.
         """
         config, arrays = read_classifier(folder)
         self = cls(
@@ -268,6 +371,8 @@ class FewShotClassifier:
             device=device,
             image_size=config["image_size"],
             precision=precision,
+            cache=cache,
+            progress=progress,
         )
         self._fitted = restore_state(self.engine, config, arrays, folder)
         return self
@@ -280,7 +385,7 @@ class FewShotClassifier:
     @property
     def features(self) -> Floats:
         """The features [n, D] of the support images, copies included."""
-        return self._state.examples.features
+        return self._state.examples.features[:, : self.engine.dim]
 
     @property
     def labels(self) -> Indices:
@@ -294,12 +399,41 @@ class FewShotClassifier:
 
     @property
     def support(self) -> Support:
-        """The fitted support set, in which each picture counts once. It holds the class `weights`."""
+        """The fitted support set, in which each picture counts once."""
         return self._state.support
 
     @property
+    def examples(self) -> Examples:
+        """The support images, embedded and hashed."""
+        return self._state.examples
+
+    @property
+    def negatives(self) -> Examples | None:
+        """The same for the images of none of the classes, if it has any."""
+        return self._state.lesson.negatives
+
+    @property
+    def tuned_on(self) -> Hashes:
+        """The hashes of its negatives and of the examples that it was last calibrated on."""
+        lesson = self._state.lesson
+        return np.concatenate(
+            [lesson.calibrated_on, *([lesson.negatives.hashes[:, :1]] if lesson.negatives else [])]
+        )
+
+    @property
+    def adaptation(self) -> Adaptation | None:
+        """The arrays that define the adapted score, or None if it is not adapted."""
+        support = self._state.support
+        return support.adaptation if isinstance(support, AdaptedSupport) else None
+
+    @property
+    def temperature(self) -> float | None:
+        """What the logits are divided by for probabilities, or None if no class has two pictures."""
+        return self._state.support.temperature
+
+    @property
     def score(self) -> str:
-        """The name of the score: "top_logit" or "log_odds"."""
+        """The name of the score: "adapted", "top_logit" or "log_odds"."""
         return self._state.support.score
 
     @property
@@ -329,8 +463,8 @@ class FewShotClassifier:
             raise InputError("the classifier has no classes yet: call fit first")
         return self._fitted
 
-    def _embed(self, support: Any, labels: Any) -> Examples:
-        examples = embed_examples(self.engine, open_support(support, labels), self.progress)
+    def _embed_support(self, support: Any, labels: Any) -> Examples:
+        examples = self.embed_examples(support, labels)
         examples.check_labels()
         if self.progress and (pairs := examples.disputed()):
             second, first = (printable(examples.names[row]) for row in pairs[0])
@@ -339,9 +473,21 @@ class FewShotClassifier:
             )
         return examples
 
+    def _embed_unknown(self, images: Any) -> Examples | None:
+        return None if images is None else self.embed_examples(each_image(images), UNKNOWN)
+
+    def _fit(self, lesson: Lesson, threshold: Threshold | None) -> Self:
+        with self._changing:
+            self._fitted = state = State.fit(self.engine, lesson, threshold)
+        if copies := len(state.examples.names) - len(state.counted):
+            note(f"{copies:,} support images repeat another picture, and are not counted", self.progress)
+        note(self.describe_threshold(), self.progress and state.threshold.source != "given")
+        return self
+
     def _change(self, change: Callable[[Examples], Examples]) -> Self:
         with self._changing:
-            self._fitted = self._state.with_examples(change(self._state.examples))
+            state = self._state
+            self._fitted = state.with_lesson(state.lesson._replace(examples=change(state.examples)))
         return self
 
 

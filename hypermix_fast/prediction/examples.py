@@ -1,13 +1,15 @@
 """Users' labelled images, embedded and hashed, and which of them show the same picture."""
 
 import hashlib
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from hypermix_fast.common.arrays import Floats
+from hypermix_fast.common.arrays import Floats, as_array, check_finite
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import ImageSet
 from hypermix_fast.data.episodes import Indices
@@ -22,8 +24,8 @@ from hypermix_fast.data.images.reading import is_path
 from hypermix_fast.engines.embedding import embed_and_hash
 from hypermix_fast.engines.protocol import Engine
 from hypermix_fast.engines.support import Mask
-from hypermix_fast.prediction.support import Support
 
+UNKNOWN = "unknown"  # the one class of the negatives
 _ROUNDING = 1e-4  # From batch to batch, an image's features move by less than this share of their length.
 
 
@@ -40,7 +42,11 @@ class Examples:
     @cached_property
     def pictures(self) -> Indices:
         """For each row, the first row of its class that is a copy of it or a shot of the same burst."""
-        groups = group_copies(self.hashes)
+        # Rows that came as features have stand-in hashes, whose views are all equal. They need no search.
+        if np.array_equal(self.hashes[:, 0], self.hashes[:, -1]):
+            groups = _group_identical(self.features, self.hashes[:, 0])
+        else:
+            groups = group_copies(self.hashes)
         # Where a match spans two classes, as with a fixed camera, the hash is too coarse for these pictures.
         coarse = np.flatnonzero(np.isin(groups, groups[self.labels != self.labels[groups]]))
         groups[coarse] = coarse[_group_identical(self.features[coarse], self.hashes[coarse])]
@@ -53,10 +59,6 @@ class Examples:
         """The rows that count: one for each picture."""
         return np.unique(self.pictures)
 
-    def fitted(self, engine: Engine, rows: Indices) -> Support:
-        """The support set of these rows."""
-        return Support(engine, self.features[rows], self.labels[rows], self.classes)
-
     def seen_by(self, engine: Engine) -> Mask:
         """The rows whose picture the model trained on."""
         trained = hashes_from_text(engine.history.get("training_images", ""))
@@ -65,7 +67,7 @@ class Examples:
     def identical_to(self, others: "Examples") -> Mask:
         """The rows that have the very pixels of one of `others`."""
         count = len(others.features)
-        features = np.concatenate([others.features, self.features])
+        features = _stacked(others.features, self.features)
         return _group_identical(features, np.concatenate([others.hashes, self.hashes]))[count:] < count
 
     def copies_of(self, others: "Examples") -> Mask:
@@ -92,7 +94,7 @@ class Examples:
         numbers = {name: label for label, name in enumerate(dict.fromkeys(self.classes + more.classes))}
         labels = np.array([numbers[name] for name in more.classes])[more.labels]
         both = Examples(
-            np.concatenate([self.features, more.features]),
+            _stacked(self.features, more.features),
             np.concatenate([self.labels, labels]),
             list(numbers),
             self.names + more.names,
@@ -122,15 +124,41 @@ def embed_examples(engine: Engine, images: ImageSet, progress: bool) -> Examples
         str(Path(source).absolute()) if is_path(source) else name
         for source, name in zip(images.sources(), images.names(np.arange(len(images))), strict=True)
     ]
-    features, hashes = embed_and_hash(engine, images, progress=progress, bursts=True)
+    features, hashes = embed_and_hash(engine, images, progress=progress, bursts=True, early=True)
     return Examples(features, images.labels, list(images.classes), names, hashes)
 
 
+def examples_of_features(engine: Engine, features: Any, labels: Any) -> Examples:
+    """Features with a label each, or one label for all, in order of class."""
+    features = checked_features(features, (engine.dim, engine.dim + engine.early_dim))
+    rows = ImageSet.from_arrays(
+        range(len(features)), [labels] * len(features) if np.isscalar(labels) else labels
+    )
+    features = features[rows.rows]
+    names = rows.names(np.arange(len(rows)))
+    return Examples(features, rows.labels, list(rows.classes), names, hashes_of_features(features))
+
+
+def checked_features(features: Any, widths: Collection[int]) -> Floats:
+    array = as_array(features)
+    if array.ndim != 2 or array.shape[1] not in widths or array.dtype.kind not in "fiub":
+        shapes = " or ".join(f"[n, {width}]" for width in sorted(set(widths)))
+        raise InputError(f"features must be numbers {shapes}, as embed gives them, not {list(array.shape)}")
+    check_finite(array := array.astype(np.float32, copy=False))
+    return array
+
+
 def hashes_of_features(features: Floats) -> Hashes:
-    """Stand-ins for the hashes that a format-1 classifier lacks. They match only where features are equal."""
+    """Stand-ins for hashes where there are no pixels. They match only where the features are equal."""
     _, views, width = hash_pictures(np.zeros((0, 1, 1, 3), np.uint8), bursts=True).shape
     digests = b"".join(hashlib.shake_128(row.tobytes()).digest(width) for row in features)
     return np.frombuffer(digests, np.uint8).reshape(-1, 1, width).repeat(views, 1)
+
+
+def _stacked(first: Floats, second: Floats) -> Floats:
+    """Early features are dropped unless both have them."""
+    width = min(first.shape[1], second.shape[1])
+    return np.concatenate([first[:, :width], second[:, :width]])
 
 
 def _group_identical(features: Floats, hashes: Hashes) -> Indices:

@@ -12,7 +12,7 @@ import numpy as np
 from hypermix_fast.common.arrays import Floats
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.engines.protocol import Engine
-from hypermix_fast.prediction.cross_validation import GROWTH
+from hypermix_fast.engines.support import Mask
 from hypermix_fast.prediction.scores import Scores
 from hypermix_fast.prediction.support import Support, choose_score
 
@@ -27,6 +27,7 @@ _WAYS = (1, 2, 5, 10, 20, 50)
 _MOST_WAYS = 200
 _SHOTS = (1, 2, 5, 20)
 _SCORES, _QUERIES = 4000, 4  # for each entry of a table, and for each class of an episode
+_GROWTH = 0.5  # A score is close to linear in shots ** -_GROWTH.
 _SAMPLE = 1000
 _TESTED_CLASSES = 20
 
@@ -75,7 +76,7 @@ def stored_scores(support: Support, table: str, sizes: Indices | None = None) ->
     else:
         by_shots = quantiles[np.abs(ways - wanted).argmin()]
     measured, shots = np.array(_SHOTS[: len(by_shots)]), support.sizes if sizes is None else sizes
-    values = np.sort(_on_line(-(shots**-GROWTH), -(measured**-GROWTH), by_shots))
+    values = np.sort(_on_line(-(shots**-_GROWTH), -(measured**-_GROWTH), by_shots))
     shares = 1 - np.array(support.engine.history[HISTORY_KEY]["keep"][::-1])
     return Scores.of(np.interp(np.arange(1, _SAMPLE) / _SAMPLE, shares, values))
 
@@ -89,10 +90,10 @@ def looks_like_validation(support: Support) -> bool:
     if is_other_kind(support):
         return False
     # The second image of each class, against the first, shows directly what a known image scores.
-    second = support.places == 1
-    if not second.any():
+    first = np.isin(np.arange(len(support.labels)), np.unique(support.labels, return_index=True)[1])
+    if first.all():
         return True
-    known = support.held_out([support.places == 0], [second])
+    known = _held_out(support, ~first[None])
     return abs(_distance(support, known, np.array([1]))) <= 0.4 + 2 / math.sqrt(len(known))
 
 
@@ -108,7 +109,7 @@ def is_other_kind(support: Support) -> bool:
         return False
     # Against the other classes, a class's images are unknowns, and should score below known images.
     asked = support.labels == np.arange(min(support.ways, _TESTED_CLASSES))[:, None]
-    return _distance(support, support.held_out(~asked, asked), support.sizes) > 1.5 / math.sqrt(len(asked))
+    return _distance(support, _held_out(support, asked), support.sizes) > 1.5 / math.sqrt(len(asked))
 
 
 def _on_line(wanted: Floats, points: Floats, values: Floats) -> Floats:
@@ -117,6 +118,11 @@ def _on_line(wanted: Floats, points: Floats, values: Floats) -> Floats:
     along = (wanted - points[low]) / (points[low + 1] - points[low])
     shares = np.bincount(low, 1 - along, len(points)) + np.bincount(low + 1, along, len(points))
     return np.tensordot(shares / len(wanted), values, 1)
+
+
+def _held_out(support: Support, asked: Mask) -> Floats:
+    """For each row of `asked` [E, n], the scores of those images against all of the others."""
+    return np.concatenate([part.scores for part in support.score_folds(~asked, asked, support.score)])
 
 
 def _distance(support: Support, scores: Floats, sizes: Indices) -> float:

@@ -6,6 +6,7 @@ import numpy as np
 
 from hypermix_fast.prediction.support import Support
 
+_FOLDS = 20
 _FAR = 5.0  # median absolute deviations, which is 3.4 standard deviations of a normal distribution
 _ENOUGH = 8  # Fewer scores than this do not show what is far.
 
@@ -28,7 +29,11 @@ class Suspect(NamedTuple):
 
 def find_suspects(support: Support) -> list[tuple[int, int | None]]:
     """(row, better class) of the images that the others would not label as given, the clearest first."""
-    folds, testable = support.folds(), support.sizes[support.labels] > 1
+    # These folds ignore sittings, or a whole sitting that differs from the others would be listed.
+    folds, testable = (
+        support.places(np.arange(len(support.labels))) % _FOLDS,
+        support.sizes[support.labels] > 1,
+    )
     if not testable.any():
         return []
     asked = (folds == np.arange(folds.max() + 1)[:, None]) & testable

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hypermix_fast.common.arrays import Floats
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.engines.support import Mask
 from hypermix_fast.prediction import fallback
@@ -24,6 +25,7 @@ ORIGINS = {
 }
 
 _ENOUGH_UNSEEN = 20  # With fewer unseen support images, the scores that training stored make up the rest.
+_LITTLE = 0.2  # If no more than this share needs stored scores, the other classes can stand in for it.
 _MEMORISED = 0.75  # An estimate that keeps under this share of its aim among validation images is too high.
 _OTHER_WAYS = (
     "calibrate on other images of the classes (--known), give a threshold (--threshold), "
@@ -68,15 +70,31 @@ def estimate_threshold(support: Support, keep: float, seen: Mask | None = None) 
     return _unless_memorised(support, keep, value)
 
 
+def needs_stored_scores(support: Support, seen: Mask) -> bool:
+    """Whether this unadapted support set's threshold would rest on the scores that training stored."""
+    if support.sizes.max() < MIN_SHOTS:
+        return True
+    if not stored_cases(support, TRAINING) and not stored_cases(support, VALIDATION):
+        return False
+    if seen.any():
+        return bool(_untested_shares(support, seen).mean() > _LITTLE)
+    is_format_1 = "training_images" not in support.engine.history
+    return is_format_1 and estimate_threshold(support, DEFAULT_KEEP).source == "model"
+
+
+def _untested_shares(support: Support, seen: Mask) -> Floats:
+    """The part of each class that needs stored scores: its seen part, unless unseen images stand in."""
+    shares = np.bincount(support.labels, seen) / support.sizes
+    shares[shares < 1] *= max(0.0, 1 - np.count_nonzero(~seen) / _ENOUGH_UNSEEN)
+    return shares
+
+
 def _for_seen_images(support: Support, keep: float, seen: Mask) -> Threshold:
     """The model's training images score far above new ones, so their own scores are never used."""
     own = cross_validate(support, ~seen)
     table = TRAINING if stored_cases(support, TRAINING) else VALIDATION
-    # The part of each class that needs stored scores: its seen part, unless unseen images stand in for that.
-    needs = np.bincount(support.labels, seen) / support.sizes
-    if own:
-        needs[needs < 1] *= max(0.0, 1 - np.count_nonzero(~seen) / _ENOUGH_UNSEEN)
-    share = float(needs.mean()) if own else 1.0
+    needs = _untested_shares(support, seen) if own else np.ones(support.ways)
+    share = float(needs.mean())
     stored = stored_scores(support, table, support.sizes[needs > 0]) if share else None
     reason = f"the model trained on {seen.sum():,} of the {len(seen):,} support images"
     if own and (not stored or share < 0.5):
@@ -85,7 +103,7 @@ def _for_seen_images(support: Support, keep: float, seen: Mask) -> Threshold:
     if not stored:
         raise InputError(
             f"no threshold can be estimated: {reason}, which score higher than new images will, and it "
-            f"stores no scores of other images at this image size. Add images that it has not seen, "
+            f"stores no scores of other images for this size and score. Add images that it has not seen, "
             f"{_OTHER_WAYS}"
         )
     images = "held-out images of its classes" if table == TRAINING else "its validation classes"

@@ -85,7 +85,7 @@ def test_the_single_file_answers_as_the_classifier_does(exports, photos, tmp_pat
     report = exports.export(name, tmp_path, precision=precision, support=support, keep=0.7, device="cpu")
     onnx.checker.check_model(tmp_path / "classifier.onnx", full_check=True)
     metadata, labels, scores, best = run((tmp_path / "classifier.onnx").read_bytes(), paths)
-    classifier = FewShotClassifier(tmp_path, device="cpu").fit(support, keep=0.7)
+    classifier = FewShotClassifier(tmp_path, device="cpu").fit(support, adapt=False, keep=0.7)
     wanted, classes = classifier.predict(paths), json.loads(metadata["classes"])
 
     assert classes == report.classes == classifier.classes and 'écrou "M6"' in classes

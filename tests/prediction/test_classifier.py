@@ -37,7 +37,9 @@ def test_labels_its_classes_and_rejects_the_rest(classifier, queries):
     assert labels == ["red", "red", "green", "green", "blue", "blue", None, None]
 
 
-def test_scores_are_cosines_to_the_class_means(classifier, queries):
+def test_unadapted_scores_are_cosines_to_the_class_means(classifier, queries):
+    classifier.set_threshold(adapt=False)
+
     def unit(x):
         return x / np.linalg.norm(x.astype(np.float64), axis=-1, keepdims=True)
 
@@ -81,7 +83,11 @@ def test_changes_embed_only_new_images_and_equal_a_fresh_fit(
     classifier, model, support, write, queries, monkeypatch
 ):
     embedded, embed = [], classifier.engine.embed
-    monkeypatch.setattr(classifier.engine, "embed", lambda x: embedded.append(len(x)) or embed(x))
+    monkeypatch.setattr(
+        classifier.engine,
+        "embed",
+        lambda x, *rest, **more: embedded.append(len(x)) or embed(x, *rest, **more),
+    )
     (extra,) = write(support / "red", "other", 1, seed=5)
     classifier.add(extra, "red").add(write(support / "yellow", "other", 1), ["yellow"])
     classifier.remove_class("green").remove_example(support / "blue" / "blue0.png").remove_example(0)
@@ -157,6 +163,7 @@ def test_one_class_has_suspects_too(model, pictures):
 
 
 def test_calibration_separates_the_examples(classifier, support, pictures):
+    classifier.set_threshold(adapt=False)
     known, unknown = pictures("red", 19, seed=2), pictures("other", 5)
     result = classifier.calibrate(known, unknown)
     assert (result.kept, result.rejected, classifier.threshold_source) == (1, 1, "calibrated")
@@ -186,7 +193,7 @@ def test_a_saved_classifier_opens_without_its_model_or_images(make_model, suppor
 
 
 def test_loading_refuses_another_model_and_a_damaged_file(classifier, make_model, tmp_path):
-    classifier.save(saved := tmp_path / "saved")
+    classifier.set_threshold(adapt=False).save(saved := tmp_path / "saved")
     assert FewShotClassifier.load(saved, make_model()).classes == classifier.classes
     for other in (make_model(seed=1), make_model("residual")):
         with pytest.raises(InputError, match="different model"):

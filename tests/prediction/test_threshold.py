@@ -81,15 +81,6 @@ def test_keeps_other_shares(keep, within):
     assert mean_kept(clouds, [5] * 10, engine(), keep) == pytest.approx(keep, abs=within)
 
 
-def test_a_large_support_set_is_refitted_only_a_few_times(monkeypatch):
-    fits, fit = [], Support._fit
-    monkeypatch.setattr(Support, "_fit", lambda *args: fits.append(1) or fit(*args))
-    for sizes in ([3] * 1000, [5000] * 2):
-        support = Support(engine(), *clouds(np.random.default_rng(0), sizes))
-        assert np.isfinite(estimate_threshold(support, 0.9).value)
-    assert 0 < len(fits) <= 26
-
-
 def test_the_quantile_is_for_a_further_score():
     scores = np.random.default_rng(0).normal(size=30)
     assert Scores.of(scores).threshold(0.8) == pytest.approx(np.quantile(scores, 0.2, method="weibull"))
