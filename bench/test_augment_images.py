@@ -4,7 +4,8 @@ import torch
 
 from bench.op_cases import both_machines, every_side, time_op
 from hypermix_fast.ops import episode_mixup
-from hypermix_fast.training.meta import BaseData, MetaObjective
+from hypermix_fast.training.base_data import BaseData
+from hypermix_fast.training.meta import MetaObjective
 from hypermix_fast.training.settings import train_settings
 
 
