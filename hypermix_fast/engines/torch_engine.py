@@ -22,8 +22,8 @@ from hypermix_fast.engines.batching import CHUNK_FLOATS, gpu_batch_size
 from hypermix_fast.engines.cache import FeatureCache, cache_limit
 from hypermix_fast.engines.forking import survive_fork
 from hypermix_fast.engines.protocol import FORKED_CUDA
-from hypermix_fast.engines.speedups.attention import UnfusedAttention
 from hypermix_fast.engines.speedups.compiling import CompiledWhenLong, Run
+from hypermix_fast.engines.speedups.cpu_bf16 import CpuKernels
 from hypermix_fast.engines.speedups.half import DTYPES, auto_precision, half_copy, network_kind
 from hypermix_fast.engines.speedups.jpeg import JpegReader
 from hypermix_fast.engines.speedups.uploads import new_stream, upload_batches
@@ -170,7 +170,12 @@ class TorchEngine:
             return partial(_within, partial(torch.autocast, self.device.type, DTYPES[self.precision]), run)
         if self.hardware == "cuda" and backbone.adapter.capturable:
             return CompiledWhenLong(run, self.image_size, gpu_batch_size(self.image_size))
-        return partial(_within, UnfusedAttention, run) if half and self.device.type == "cpu" else run
+        return partial(_within, lambda: self._cpu_kernels, run) if half and self.device.type == "cpu" else run
+
+    @cached_property
+    def _cpu_kernels(self) -> CpuKernels:
+        assert self._modules.half
+        return CpuKernels(self._modules.half)
 
     def _plain_run(self, backbone: Backbone, early: bool) -> Run:
         return partial(backbone, early=True) if early else partial(self._features, backbone)
@@ -267,7 +272,7 @@ class TorchEngine:
 
     def __getstate__(self) -> dict[str, Any]:
         """The modules are unpickled at their first use. An error in unpickling would hang a pool."""
-        rebuilt = ("_modules", "_runs", "_upload_stream", "jpeg_reader")
+        rebuilt = ("_modules", "_runs", "_cpu_kernels", "_upload_stream", "jpeg_reader")
         state = {name: value for name, value in vars(self).items() if name not in rebuilt}
         return state | {"_pickled": state.get("_pickled") or pickle.dumps(self._modules)}
 

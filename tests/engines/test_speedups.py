@@ -16,7 +16,7 @@ from hypermix_fast.engines.agreement import feature_error
 from hypermix_fast.engines.batching import gpu_batch_size
 from hypermix_fast.engines.engine import open_engine
 from hypermix_fast.engines.speedups import compiling
-from hypermix_fast.engines.speedups.attention import UnfusedAttention
+from hypermix_fast.engines.speedups.cpu_bf16 import CpuKernels
 from hypermix_fast.engines.speedups.folding import fold_batch_norms
 from hypermix_fast.engines.speedups.half import auto_precision
 from hypermix_fast.models.timm_models import open_named
@@ -201,7 +201,7 @@ def test_early_features_follow_the_usual_ones(monkeypatch, precision, limit):
 def test_unfused_attention_is_the_same_function(options):
     query, key, value = torch.randn(3, 2, 2, 5, 8, generator=torch.Generator().manual_seed(0)) + 3
     wanted = nn.functional.scaled_dot_product_attention(query, key, value, **options)
-    with UnfusedAttention():
+    with CpuKernels(nn.Identity()):
         torch.testing.assert_close(
             nn.functional.scaled_dot_product_attention(query, key, value, **options), wanted
         )

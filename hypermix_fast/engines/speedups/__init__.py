@@ -1,1 +1,1 @@
-"""The torch engine's fast paths for a GPU. Each also runs on CPU tensors, which is how it is tested."""
+"""The torch engine's fast paths. Those for a GPU also run on CPU tensors, which is how they are tested."""

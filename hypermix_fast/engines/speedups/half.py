@@ -1,6 +1,6 @@
 """A copy of a backbone with half-precision weights."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import torch
 from torch import nn
@@ -8,6 +8,7 @@ from torch import nn
 from hypermix_fast.data import synthetic_images
 from hypermix_fast.data.images.resizing import CROP_RULE
 from hypermix_fast.engines.agreement import TOLERANCE, feature_error
+from hypermix_fast.engines.speedups.cpu_bf16 import CpuKernels
 from hypermix_fast.engines.speedups.folding import fold_batch_norms
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.copies import eval_view
@@ -54,6 +55,8 @@ def half_copy(backbone: Backbone, precision: str) -> Backbone | None:
                 for tensor in (*part.parameters(recurse=False), *part.buffers(recurse=False)):
                     if tensor.is_floating_point():
                         tensor.data = tensor.to(DTYPES[precision])
-        if feature_error(half(images).float().cpu().numpy(), wanted) <= _TOLERANCES[precision]:
+        with CpuKernels(half) if device.type == "cpu" else nullcontext():
+            got = half(images).float().cpu().numpy()
+        if feature_error(got, wanted) <= _TOLERANCES[precision]:
             return half
     return None
