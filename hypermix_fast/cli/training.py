@@ -19,6 +19,9 @@ Mirror = Annotated[
     bool | None,
     Option(help="Average each image's features with its mirror image's: better, at twice the cost."),
 ]
+Flips = Annotated[
+    bool | None, Option(help="Flip training images. Default: yes, unless classes are mirror images.")
+]
 
 
 def demo(device: Device = "auto") -> None:
@@ -40,6 +43,7 @@ def pretrain(
     learning_rate: LearningRate = None,
     image_size: ImageSize = None,
     mirror: Mirror = None,
+    flips: Flips = None,
     precision: Precision = "auto",
     seed: Seed = 0,
     save_every: SaveEvery = None,
@@ -48,7 +52,8 @@ def pretrain(
     device: Device = "auto",
 ) -> None:
     """Train a ResNet-12 from random weights on the training classes."""
-    settings = given(epochs=epochs, batch_size=batch_size, learning_rate=learning_rate, mirror=mirror)
+    settings = given(epochs=epochs, batch_size=batch_size, learning_rate=learning_rate)
+    settings |= given(mirror=mirror, flips=flips)
     settings |= given(preset=preset, image_size=image_size, precision=precision, seed=seed, device=device)
     model = hm.pretrain(
         data, out, resume=resume, overwrite=overwrite, save_every=save_every, progress=True, **settings
@@ -93,6 +98,7 @@ def train(
     episodes_per_step: Annotated[int, Option(help="The total over all processes.")] = 4,
     learning_rate: LearningRate = None,
     mirror: Mirror = None,
+    flips: Flips = None,
     precision: Precision = "auto",
     seed: Seed = 0,
     save_every: SaveEvery = None,
@@ -116,6 +122,7 @@ def train(
         episodes_per_step=episodes_per_step,
         learning_rate=learning_rate,
         mirror=mirror,
+        flips=flips,
         precision=precision,
         seed=seed,
         save_every=save_every,
@@ -130,7 +137,9 @@ def _announce(model: "hm.HyperMix", out: Path) -> None:
     best = model.history["validation"]["best"]
     if os.environ.get("RANK", "0") != "0":
         return
-    if best is None:
+    if reason := model.history["validation"].get("untrained"):
+        print(f"Saved {out}, which is the backbone with no trained head: {reason}")
+    elif best is None:
         print(f"Saved {out}, with no validation figures: the model has trained on nearly all of the classes")
     else:
         print(

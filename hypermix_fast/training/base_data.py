@@ -6,7 +6,6 @@ from functools import cached_property
 import numpy as np
 
 from hypermix_fast.common.arrays import Floats
-from hypermix_fast.common.progress import note
 from hypermix_fast.data import ImageSet
 from hypermix_fast.data.images.identity import Hashes, hashes_from_text, hashes_to_text
 from hypermix_fast.data.images.pixels import Pixels
@@ -97,10 +96,4 @@ def first_honest(choices: Iterable[BaseData], min_images: int, *, learns: bool, 
         if not screen or data.val is None or data.screen_validation(learned, min_images):
             break
     data.backbone.history = data.backbone.history | {"training_images": hashes_to_text(learned)}
-    if data.val is None:
-        note(
-            "Training without validation: too few classes are left that neither this run nor the backbone "
-            "learns from. To get figures, add a validation split with at least three other classes",
-            data.progress,
-        )
     return data

@@ -1,6 +1,6 @@
 """Choosing validation images that neither this run nor its backbone learns from."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,31 +19,49 @@ class Splits:
     train: ImageSet
     val: ImageSet | None
     spare: ImageSet | None = None  # more images of the training classes, which the run does not learn from
+    too_small: Sequence[str] = ()  # the classes that were left out
 
 
 def open_splits(
-    data: DataSource, seed: int, min_classes: int, seen: Collection[str]
+    data: DataSource, seed: int, min_classes: int, seen: Collection[str], lenient: bool = False
 ) -> tuple[Splits, list[Splits]]:
     """The splits as the data has them, and the splits to try in order, with trained classes left out by name.
 
     The first choice is the data's validation split. The next is to hold classes out of training. The last is
-    no validation at all. `seen` names the classes that the backbone has trained on.
+    no validation at all. `seen` names the classes that the backbone has trained on. With `lenient`, classes
+    that are too small for any episode are left out, and too few classes are no error.
     """
     whole, val = open_training(data, seed, 0)
-    train, val = open_training(whole, seed, min_classes, seen) if val is None else (whole, val)
-    assert val is not None
+    too_small: list[str] = []
+    if lenient:
+        too_small = _tiny_classes(whole) + (_tiny_classes(val) if val else [])
+        whole, val = _without_tiny_classes(whole), val and _without_tiny_classes(val)
+    train = whole
+    if val is None and not (lenient and len(whole.classes) < 2 * min_classes):
+        train, val = open_training(whole, seed, min_classes, seen)
     # Numbers say nothing about a class in another data set, so there only the images can tell.
     named = {name for name in seen if not name.isdigit()}
-    shared = set() if val.novel else set(val.classes) & set(train.classes)
-    spare, fresh = of_classes(val, shared), of_classes(val, set(val.classes) - shared - named)
-    choices = []
-    if fresh and (len(fresh) == len(val) or len(fresh.classes) >= MIN_CLASSES):
-        choices.append(Splits(train, fresh, spare))
+    choices, spare = [], None
+    if val:
+        shared = set() if val.novel else set(val.classes) & set(train.classes)
+        spare, fresh = of_classes(val, shared), of_classes(val, set(val.classes) - shared - named)
+        if fresh and (len(fresh) == len(val) or len(fresh.classes) >= MIN_CLASSES):
+            choices.append(Splits(train, fresh, spare))
     if held := _hold_out(whole, seed, min_classes, seen, named):
         rest = of_classes(whole, set(whole.classes) - set(held.classes))
         assert rest
         choices.append(Splits(rest, held, spare))
-    return Splits(train, val), [*choices, Splits(whole, None, spare)]
+    return Splits(train, val, too_small=too_small), [*choices, Splits(whole, None, spare)]
+
+
+def _tiny_classes(images: ImageSet) -> list[str]:
+    """The classes that are too small for an episode, if enough others remain for one."""
+    tiny = np.flatnonzero(np.bincount(images.labels) < _MIN_IMAGES)
+    return [images.classes[label] for label in tiny] if len(images.classes) - len(tiny) >= MIN_CLASSES else []
+
+
+def _without_tiny_classes(images: ImageSet) -> ImageSet:
+    return of_classes(images, set(images.classes) - set(_tiny_classes(images))) or images
 
 
 def _hold_out(

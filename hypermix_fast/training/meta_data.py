@@ -10,12 +10,14 @@ from hypermix_fast.data.episodes import Indices
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.training.base_data import BaseData
 from hypermix_fast.training.decoded import decode_once
+from hypermix_fast.training.fields import with_changes
 from hypermix_fast.training.holdout import Splits, at_most, spread_rows
 from hypermix_fast.training.meta import episode_sampler
 from hypermix_fast.training.settings import TrainSettings
-from hypermix_fast.training.validation import SPARE_IMAGES
+from hypermix_fast.training.validation import SPARE_IMAGES, Validation
 
 VALIDATION_PER_CLASS = 150
+_SMALLER_EPISODES = (5, 4), (5, 2), (3, 2), (2, 2), (2, 1), (1, 1)  # shots and queries, from the default down
 _SPARE_SHARE, _SPARE_PER_CLASS = 6, 5  # at most one image in six, and five of a class
 
 
@@ -31,6 +33,28 @@ def fills_episodes(images: ImageSet, settings: TrainSettings) -> bool:
     with suppress(InputError):
         episode_sampler(images, settings)
         return True
+    return False
+
+
+def fit_episodes(choices: list[Splits], settings: TrainSettings) -> tuple[list[Splits], dict[str, int]]:
+    """The largest episodes that the best choice can fill, and the choices that can fill those.
+
+    If no choice with validation can fill any, only the last choice is left.
+    """
+    for best in choices[:-1]:
+        for n_shot, n_query in _SMALLER_EPISODES:
+            sizes = {"n_shot": n_shot, "n_query": n_query}
+            smaller = with_changes(settings, sizes)
+            if _can_run(best, smaller):
+                return [*(each for each in choices[:-1] if _can_run(each, smaller)), choices[-1]], sizes
+    return choices[-1:], {}
+
+
+def _can_run(splits: Splits, settings: TrainSettings) -> bool:
+    assert splits.val
+    with suppress(InputError):
+        Validation(splits.val, settings.n_way, settings.n_shot)
+        return fills_episodes(splits.train, settings)
     return False
 
 

@@ -6,9 +6,11 @@ from typing import TypeVar
 
 import torch
 
+from hypermix_fast.common.errors import printable
 from hypermix_fast.common.progress import note
-from hypermix_fast.data import RESIZE_RULE, DataSource, ImageSet, Resize
+from hypermix_fast.data import RESIZE_RULE, DataSource, Resize
 from hypermix_fast.models.sources import BackboneSource, history_of, open_backbone
+from hypermix_fast.training.base_data import BaseData
 from hypermix_fast.training.decoded import decode_once
 from hypermix_fast.training.holdout import at_most, open_splits
 from hypermix_fast.training.run import VERSION, Record, Run, describe_backbone, describe_data
@@ -38,9 +40,11 @@ class Inputs:
         seed: int,
         min_classes: int,
         earlier: Record | None,
+        lenient: bool = False,
     ) -> None:
         history = history_of(source)
-        self.given, self.choices = open_splits(data, seed, min_classes, history.get("training_classes", ()))
+        seen = history.get("training_classes", ())
+        self.given, self.choices = open_splits(data, seed, min_classes, seen, lenient)
         self._fingerprints = describe_data(self.given.train, self.given.val)
         self.version = earlier["version"] if earlier else VERSION
         self.merged_by: list[str] | None = earlier["merged_by"] if earlier else None
@@ -84,13 +88,18 @@ class Inputs:
             note(_NOTES[transform], progress)
         return transform in self.merged_by
 
-    def note_held_out(self, train: ImageSet, progress: bool) -> None:
-        if count := max(0, len(self.given.train.classes) - len(train.classes)):
+    def note_split(self, data: BaseData, progress: bool) -> None:
+        """Say so if the splits are not what the data offered."""
+        if small := self.given.too_small:
+            note(f"Left out, as too small for an episode: {printable(', '.join(small))}", progress)
+        if data.val is None:
             note(
-                f"The validation split has too few classes that are new to the model, so {count} of the "
-                "training classes are held out for validation",
+                "Training without validation: too few classes are left that neither this run nor the "
+                "backbone learns from. To get figures, add a validation split with three other classes",
                 progress,
             )
+        elif missing := len(set(self.given.train.classes) - set(data.train.classes)):
+            note(f"{missing} training classes are held out for validation, which needs new classes", progress)
 
     def identity(self, command: str, settings: Record) -> Record:
         """Everything that decides the result. A run resumes only if all of it is the same."""

@@ -31,7 +31,7 @@ from hypermix_fast.training.rotation import (
 )
 from hypermix_fast.training.run import Callback, Record, Run
 from hypermix_fast.training.symmetry import MIRROR, ROTATION
-from hypermix_fast.training.validation import QUERIES, store_thresholds
+from hypermix_fast.training.validation import QUERIES, measure_features, store_thresholds
 
 _VALIDATION_PER_CLASS = 50
 _ALL_ADAMW_RATE = 0.002  # for a network in which Muon has nothing to train
@@ -79,6 +79,7 @@ def pretrain(
             with seeded(asked.seed, world.device):
                 source = ResNet12(asked.widths, asked.pooling) if backbone is None else backbone
                 inputs = Inputs(data, source, image_size, asked.seed, WAYS + 1, earlier)
+            inputs.check_validation(WAYS, SHOTS)
             inputs.keep_pixels(_VALIDATION_PER_CLASS, run.progress)
             chosen = settle(inputs, preset, settings, backbone is not None, run.progress)
             return inputs.identity("pretrain", as_record(chosen)), (inputs, chosen)
@@ -96,7 +97,6 @@ def settle(
 ) -> PretrainSettings:
     """The settings to run with. What the user did not set is fitted to the backbone and the data."""
     chosen, backbone = pretrain_settings(preset, changes), inputs.backbone
-    inputs.check_validation(WAYS, SHOTS)
     if inputs.is_current:
         refuse_unused(changes, PRESETS[preset], _unused(chosen, backbone, has_backbone))
         if _all_adamw(chosen, backbone) and "learning_rate" not in changes:
@@ -140,11 +140,11 @@ def pretrain_on(inputs: Inputs, settings: PretrainSettings, run: Run) -> HyperMi
         for s in inputs.choices
     )
     data = first_honest(choices, SHOTS + QUERIES, learns=True, screen=inputs.is_current)
-    inputs.note_held_out(data.train, run.progress)
+    inputs.note_split(data, run.progress)
     model = HyperMix(backbone, "cosine")
     with seeded(settings.seed, run.world.device):
         torch.set_rng_state(inputs.random_state)
         objective = RotationObjective(model, data.train, data.val, settings, run.progress)
     validation = fit(objective, run, settings.seed, validate_start=False)
-    store_thresholds(model, data, frozen=False)
+    store_thresholds(model, measure_features(model, data, frozen=False))
     return run.finish(model, validation, data.train, data.val)

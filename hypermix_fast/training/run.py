@@ -23,7 +23,7 @@ from hypermix_fast.training.processes import World
 
 # Version 2 screens the validation images and checks for mirrored classes. Older runs resume without either.
 VERSION = 2
-_OLDER_IDENTITY: dict[str, Any] = {"version": 1, "merged_by": [], "flips": None}
+_OLDER_IDENTITY: dict[str, Any] = {"version": 1, "merged_by": [], "flips": None, "guarded": False}
 _FIRST_STAGE = ".hypermix-pretraining"  # a folder in `out`, while a run that pretrains first is unfinished
 _AFRESH = "To start afresh, pass --overwrite"
 
@@ -168,12 +168,16 @@ class Run:
             with atomic(self.output.folder / CHECKPOINT) as scratch:
                 write_tensors(scratch, tensors, config)
 
-    def finish(self, model: HyperMix, validation: Record, train: ImageSet, val: ImageSet | None) -> HyperMix:
-        trained = list(dict.fromkeys([*model.history.get("training_classes", ()), *train.classes]))
+    def finish(
+        self, model: HyperMix, validation: Record, train: ImageSet | None, val: ImageSet | None
+    ) -> HyperMix:
+        trained = list(
+            dict.fromkeys([*model.history.get("training_classes", ()), *(train.classes if train else ())])
+        )
         classes = {"training_classes": trained, "validation_classes": val.classes if val else []}
         model.history |= {"settings": self.identity, "validation": validation, **classes}
         if self.output:
-            with self.output.replace(last=CONFIG, keep=[METRICS]) as scratch:
+            with self.output.replace(last=CONFIG, keep=[METRICS] if self.records else []) as scratch:
                 write_model(model, scratch)
             self._remove_first_stage(self.output.folder / _FIRST_STAGE)
         self.world.wait()

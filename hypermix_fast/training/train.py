@@ -11,18 +11,20 @@ from hypermix_fast.common.files import StrPath
 from hypermix_fast.common.progress import note
 from hypermix_fast.data import DataSource
 from hypermix_fast.models.backbone import Backbone
+from hypermix_fast.models.config import SOURCES, read_config
 from hypermix_fast.models.devices import DeviceName
 from hypermix_fast.models.heads import Head, head_class, head_name, make_head
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.resnet12 import ResNet12
 from hypermix_fast.models.sources import BackboneSource
 from hypermix_fast.training.base_data import BaseData, first_honest
+from hypermix_fast.training.comparison import gain_over_no_training, is_better
 from hypermix_fast.training.fields import as_record, refuse_unused
 from hypermix_fast.training.holdout import at_most
 from hypermix_fast.training.loop import fit
 from hypermix_fast.training.meta import MetaObjective, episode_sampler
 from hypermix_fast.training.meta_data import VALIDATION_PER_CLASS as VALIDATION_PER_CLASS
-from hypermix_fast.training.meta_data import base_data, fills_episodes, validation_per_class
+from hypermix_fast.training.meta_data import base_data, fills_episodes, fit_episodes, validation_per_class
 from hypermix_fast.training.plan import Inputs, begin
 from hypermix_fast.training.pretrain import pretrain_on, pretrain_settings, settle
 from hypermix_fast.training.processes import join_world, seeded
@@ -30,10 +32,16 @@ from hypermix_fast.training.rotation import WAYS, PretrainSettings
 from hypermix_fast.training.run import Callback, Record, Run, weights_digest
 from hypermix_fast.training.settings import TrainSettings, train_settings, unused_settings
 from hypermix_fast.training.symmetry import MIRROR
-from hypermix_fast.training.validation import QUERIES, store_thresholds
+from hypermix_fast.training.validation import QUERIES, measure_features, store_thresholds
 
 _WHITENING_PER_CLASS = 150
 _SHARED_WITH_PRETRAINING = ("seed", "precision", "mirror", "flips")
+_NO_VALIDATION = (
+    "there are too few classes or images to hold some out and check that training helps, and on a few "
+    "classes it usually hurts. Training needs "
+    "nine or more classes, with three that are new to the backbone"
+)
+_NO_GAIN = "training changed accuracy by {accuracy:+.2f} and AUROC by {auroc:+.2f} points on unseen images"
 
 _Plan = tuple[Inputs, TrainSettings, PretrainSettings | None]
 
@@ -56,6 +64,9 @@ def train(
 ) -> HyperMix:
     """Meta-train a head on a backbone. Returns the state that was best on the validation classes.
 
+    Unless you choose a `head`, `finetune` or the paper's preset, it returns the backbone with no trained head
+    when it cannot show that training helps. `model.history["validation"]["untrained"]` then says why.
+
     Args:
         data: Labelled images, in any form that `open_split` takes.
         backbone: A model folder, "timm:NAME", "hf:NAME", a checkpoint file, "resnet12", or any model or
@@ -77,6 +88,7 @@ def train(
         raise InputError("pretraining settings would have no effect, because a backbone is given")
     if not isinstance(pretraining, Mapping | None):
         raise InputError(f"pretraining must be a dict of pretrain's settings, not {pretraining!r}")
+    guarded = preset == "default" and "head" not in settings and not asked.finetune
     shared = {name: value for name in _SHARED_WITH_PRETRAINING if (value := settings.get(name)) is not None}
     first_changes = shared | dict(pretraining or {})
     first_preset = first_changes.pop("preset", "paper" if preset == "paper" else "quick")
@@ -88,32 +100,62 @@ def train(
     ):
 
         def plan(earlier: Record | None) -> tuple[Record, _Plan]:
+            lenient = guarded and not settings.keys() & {"n_way", "n_shot", "n_query"}
             with seeded(network.seed if backbone is None else asked.seed, world.device):
                 source = ResNet12(network.widths, network.pooling) if backbone is None else backbone
-                inputs = Inputs(data, source, image_size, asked.seed, max(WAYS, asked.n_way) + 1, earlier)
-            _check_sizes(inputs, asked)
+                min_classes = max(WAYS, asked.n_way) + 1
+                inputs = Inputs(data, source, image_size, asked.seed, min_classes, earlier, lenient)
+            sizes: dict[str, int] = {}
+            if lenient and inputs.is_current:
+                inputs.choices, sizes = fit_episodes(inputs.choices, asked)
+            else:
+                _check_sizes(inputs, asked)
             first = None
             if backbone is None:
                 inputs.keep_pixels(validation_per_class(asked), run.progress)
                 first = settle(inputs, first_preset, first_changes, False, run.progress)
-            chosen = _settle(inputs, preset, settings, run.progress)
+            chosen = _settle(inputs, preset, settings | sizes, run.progress)
             record = _record(chosen) | {"pretraining": first and as_record(first)}
+            record["guarded"] = guarded and inputs.is_current
             return inputs.identity("train", record), (inputs, chosen, first)
 
         inputs, chosen, first = begin(run, plan)
         if first and not run.finished:
             _pretrain_first(inputs, first, run)
-        inputs.backbone.to(world.device)
-        learns = head_class(chosen.head).whitens or bool(chosen.steps and _trains(inputs, chosen))
-        choices = (
-            base_data(inputs.backbone, splits, chosen, run.progress, needs_spare=learns and inputs.is_current)
-            for splits in inputs.choices
-        )
-        if run.finished:
-            return meta_train(next(choices), chosen, run)
-        base = first_honest(choices, chosen.n_shot + QUERIES, learns=learns, screen=inputs.is_current)
-        inputs.note_held_out(base.train, run.progress)
-        return meta_train(base, chosen, run)
+        return _train_head(inputs, chosen, run, guarded and inputs.is_current)
+
+
+def _train_head(inputs: Inputs, settings: TrainSettings, run: Run, guarded: bool) -> HyperMix:
+    """If `guarded`, the result is the untrained backbone, unless validation shows that training helps."""
+    backbone = inputs.backbone.to(run.world.device)
+    untrained = HyperMix(backbone.with_options(stages=1), "cosine")
+    if run.finished:
+        assert run.folder
+        gave_up = "untrained" in read_config(run.folder, "model")["history"]["validation"]
+        return run.result(untrained if gave_up else _new_model(backbone, settings))
+    if guarded and inputs.choices[0].val is None:
+        return _finish_untrained(untrained, _NO_VALIDATION, run)
+    learns = head_class(settings.head).whitens or bool(settings.steps and _trains(inputs, settings))
+    choices = (
+        base_data(backbone, splits, settings, run.progress, needs_spare=learns and inputs.is_current)
+        for splits in inputs.choices
+    )
+    data = first_honest(choices, settings.n_shot + QUERIES, learns=learns, screen=inputs.is_current)
+    if guarded and data.val is None:
+        return _finish_untrained(untrained, _NO_VALIDATION, run)
+    inputs.note_split(data, run.progress)
+    model, validation, measured = _fit_head(data, settings, run)
+    # A published backbone is hard to beat once `predict` adapts it. One from `pretrain` gains from whitening.
+    if guarded and backbone.adapter.describe(backbone.network)["kind"] in SOURCES:
+        gain = validation["gain"] = gain_over_no_training(model, measured, settings.n_shot)
+        if not is_better(gain):
+            return _finish_untrained(untrained, _NO_GAIN.format(**gain), run)
+    return run.finish(model, validation, data.train, data.val)
+
+
+def _finish_untrained(model: HyperMix, reason: str, run: Run) -> HyperMix:
+    model.history = {"training_images": ""} | model.history
+    return run.finish(model, {"start": None, "best": None, "untrained": reason}, None, None)
 
 
 def _check_sizes(inputs: Inputs, settings: TrainSettings) -> None:
@@ -176,9 +218,15 @@ def _new_model(backbone: Backbone, settings: TrainSettings) -> HyperMix:
 
 def meta_train(data: BaseData, settings: TrainSettings, run: Run) -> HyperMix:
     """Run the meta-training that `run` has begun."""
-    model = _new_model(data.backbone, settings)
     if run.finished:
-        return run.result(model)
+        return run.result(_new_model(data.backbone, settings))
+    model, validation, _ = _fit_head(data, settings, run)
+    return run.finish(model, validation, data.train, data.val)
+
+
+def _fit_head(data: BaseData, settings: TrainSettings, run: Run) -> tuple[HyperMix, Record, dict[str, Any]]:
+    """The model, its validation figures, and what `measure_features` gives for it."""
+    model = _new_model(data.backbone, settings)
     objective = MetaObjective(model, data, settings)
     if model.head.whitens and not run.checkpoint:
         cached = settings.mix_space == "feature"
@@ -186,5 +234,6 @@ def meta_train(data: BaseData, settings: TrainSettings, run: Run) -> HyperMix:
         features = data.train_features if cached else data.embed(images, data.precision)
         model.head.whiten(torch.from_numpy(features), torch.from_numpy(images.labels), settings.shrinkage)
     validation = fit(objective, run, settings.seed, validate_start=True)
-    store_thresholds(model, data, frozen=not settings.finetune)
-    return run.finish(model, validation, data.train, data.val)
+    measured = measure_features(model, data, frozen=not settings.finetune)
+    store_thresholds(model, measured)
+    return model, validation, measured

@@ -41,15 +41,20 @@ class Validation:
         return {name: 100 * float(results.per_episode[name].mean()) for name in ("accuracy", "auroc")}
 
 
-def store_thresholds(model: HyperMix, data: BaseData, *, frozen: bool) -> None:
-    """Record the thresholds that `predict` uses when a support set cannot give its own."""
+def measure_features(model: HyperMix, data: BaseData, *, frozen: bool) -> dict[str, Any]:
+    """The features of validation and spare images, under the names that `measure_fallback` has for them."""
     engine = _engine(model)
     measured = _trained_and_held_out(engine, data, model.history.get("training_images", ""))
     if data.val:
         features = data.val_features if frozen else embed_images(engine, data.val)
         measured |= {"features": features, "labels": data.val.labels}
+    return measured
+
+
+def store_thresholds(model: HyperMix, measured: dict[str, Any]) -> None:
+    """Record the thresholds that `predict` uses when a support set cannot give its own."""
     if measured:
-        model.history[HISTORY_KEY] = measure_fallback(engine, **measured)
+        model.history[HISTORY_KEY] = measure_fallback(_engine(model), **measured)
 
 
 def _trained_and_held_out(engine: TorchEngine, data: BaseData, learned: str) -> dict[str, Any]:

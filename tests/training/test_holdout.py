@@ -91,14 +91,16 @@ def test_strays_copies_and_shared_classes_leave_the_validation_split(run, valida
 
 def test_with_too_few_new_classes_there_are_no_figures(validated, tmp_path, capsys):
     data = dict.fromkeys(("train", "val"), part(LABELS < 8))
-    model = COMMANDS["train"](data, out=tmp_path, progress=True)
+    model = COMMANDS["train"](data, out=tmp_path, head="residual", progress=True)
     assert not validated and model.history["validation"] == {"start": None, "best": None}
     assert len(model.history["training_classes"]) == 8
     assert model.head.offset != 0.3 and "without validation" in capsys.readouterr().err
 
 
 def test_classes_stay_in_training_if_the_rest_could_not_fill_an_episode(validated):
-    model = COMMANDS["train"](dict.fromkeys(("train", "val"), part(FIRST_HALF & (LABELS < 12))))
+    model = COMMANDS["train"](
+        dict.fromkeys(("train", "val"), part(FIRST_HALF & (LABELS < 12))), head="residual"
+    )
     assert not validated and len(model.history["training_classes"]) == 12
 
 

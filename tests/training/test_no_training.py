@@ -1,0 +1,55 @@
+"""By default, `train` returns the backbone as it is unless validation shows that training helps."""
+
+import numpy as np
+import pytest
+import torch
+
+import hypermix_fast as hm
+from hypermix_fast.data import synthetic_images
+from hypermix_fast.models.timm_models import open_named
+from hypermix_fast.training.meta import MetaObjective
+from tests import tiny
+
+PIXELS = torch.from_numpy(tiny.splits()["test"].load([0, 24, 48, 49], tiny.SIZE))
+
+
+def answers(model):
+    return model.cpu()(PIXELS[None, :3], torch.arange(3)[None], PIXELS[None, 3:])
+
+
+@pytest.mark.parametrize(("classes", "photos"), [(2, 1), (2, 5), (8, 24), (30, 2)])
+def test_too_little_data_gives_the_untrained_backbone(classes, photos, tmp_path):
+    data = synthetic_images(classes, photos, size=tiny.SIZE)
+    for resume in False, True:
+        model = hm.train(data, tiny.backbone(), tmp_path, resume=resume)
+        assert answers(model).equal(answers(tiny.model("cosine")))
+    history = hm.load(tmp_path).history
+    assert "too few" in history["validation"]["untrained"]
+    assert history["training_images"] == "" and history["training_classes"] == []
+
+
+def test_episodes_shrink_to_fit_small_classes():
+    images = synthetic_images(16, 5, size=tiny.SIZE)
+    history = hm.train(images.select(np.arange(4, 80)), tiny.backbone(), steps=2).history
+    assert (history["settings"]["n_shot"], history["settings"]["n_query"]) == (3, 2)
+    assert len(history["training_classes"] + history["validation_classes"]) == 15  # One class had one image.
+
+
+@pytest.mark.parametrize("spoiled", [False, True])
+def test_a_published_backbone_gets_a_head_only_if_that_helps(spoiled, monkeypatch):
+    pytest.importorskip("timm")
+    backbone = tiny.seeded(lambda: open_named("timm:test_resnet", tiny.SIZE, pretrained=False))
+
+    def spoil(objective):
+        objective.head.whitening[:, 2:] = 0
+        return {"accuracy": 0.0, "auroc": 0.0}
+
+    if spoiled:
+        monkeypatch.setattr(MetaObjective, "validate", spoil)
+    model = hm.train(tiny.splits(), backbone, steps=0)
+    if spoiled:
+        assert answers(model).equal(answers(hm.HyperMix(backbone, "cosine")))
+        assert model.history["training_images"] == model.backbone.history["training_images"] == ""
+        assert hm.train(tiny.splits(), backbone, steps=0, head="residual").head.kind == "residual"
+    else:
+        assert model.head.kind == "residual" and model.history["validation"]["gain"]["auroc"] > 0
