@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import Resize
 from hypermix_fast.models.adapter import Adapter
-from hypermix_fast.models.config import UNIT_RANGE_LIMIT
+from hypermix_fast.models.config import SOURCES, UNIT_RANGE_LIMIT
 from hypermix_fast.models.copies import eval_view
 from hypermix_fast.models.resnet12 import ResNet12, adapter_for
 
@@ -217,6 +217,11 @@ def in_fast_layout(backbone: Backbone) -> Backbone:
     if backbone.adapter.channels_last:
         backbone.network.to(memory_format=torch.channels_last)
     return backbone
+
+
+def is_published(backbone: Backbone) -> bool:
+    """Whether the network came from a source such as timm, and so was pretrained elsewhere."""
+    return backbone.adapter.describe(backbone.network)["kind"] in SOURCES
 
 
 def is_cifar_sized(image_size: int) -> bool:

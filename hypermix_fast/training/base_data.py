@@ -11,7 +11,7 @@ from hypermix_fast.data.images.identity import Hashes, hashes_from_text, hashes_
 from hypermix_fast.data.images.pixels import Pixels
 from hypermix_fast.engines.embedding import embed_and_hash, embed_images
 from hypermix_fast.engines.torch_engine import TorchEngine
-from hypermix_fast.models.backbone import Backbone
+from hypermix_fast.models.backbone import Backbone, is_published
 from hypermix_fast.models.devices import use_bf16
 from hypermix_fast.models.heads import CosineHead
 from hypermix_fast.training.decoded import Decoded, all_pixels
@@ -21,7 +21,8 @@ from hypermix_fast.training.holdout import unseen_rows
 class BaseData:
     """The images that a backbone trains and validates on. Runs that leave it frozen can share one of these.
 
-    `precision` is for the training features. Validation's are float32, as a user's will be.
+    `precision` is for the training features. Validation's are float32, as a user's will be. Under "auto", a
+    published backbone embeds both as `predict` does, so that the two commands share the feature cache.
     `spare` holds other images of the training classes.
     """
 
@@ -36,7 +37,7 @@ class BaseData:
     ) -> None:
         self.backbone, self.train, self.val, self.spare = backbone, train, val, spare
         self.precision = "bf16" if use_bf16(precision, backbone.mean.device) else "fp32"
-        self.progress = progress
+        self.progress, self._as_predict = progress, precision == "auto" and is_published(backbone)
 
     @cached_property
     def pixels(self) -> Pixels:
@@ -49,14 +50,24 @@ class BaseData:
     @cached_property
     def val_features(self) -> Floats:
         assert self.val
-        return self.embed(self.val, "fp32")
+        return self.embed(self.val)
 
-    def embed(self, images: ImageSet, precision: str) -> Floats:
-        return embed_images(self._engine(precision), images, progress=self.progress)
+    def embed(self, images: ImageSet, precision: str = "fp32") -> Floats:
+        engine = self._engine(precision)
+        features = embed_images(engine, images, progress=self.progress, early=self._as_predict)
+        return np.ascontiguousarray(features[:, : engine.dim])
+
+    def embed_and_hash(self, images: ImageSet, precision: str = "fp32") -> tuple[Floats, Hashes]:
+        engine = self._engine(precision)
+        features, hashes = embed_and_hash(engine, images, progress=self.progress, early=self._as_predict)
+        return np.ascontiguousarray(features[:, : engine.dim]), hashes
 
     def _engine(self, precision: str) -> TorchEngine:
         head, device = CosineHead(self.backbone.widths), self.backbone.mean.device
-        return TorchEngine(head, self.backbone, device, precision=precision)
+        engine = TorchEngine(head, self.backbone, device, precision="auto" if self._as_predict else precision)
+        if self._as_predict:
+            engine.use_cache()
+        return engine
 
     def learned_hashes(self, learns: bool) -> Hashes:
         """The images that the backbone has trained on, and the training images if this run `learns`."""
@@ -83,7 +94,7 @@ class BaseData:
         """Images whose pixels are not kept are needed only as features, so one decoding gives both."""
         if isinstance(images.store, Decoded):
             return None, images.store.hashes[images.store.places(images.rows)]
-        return embed_and_hash(self._engine(precision), images, progress=self.progress)
+        return self.embed_and_hash(images, precision)
 
 
 def first_honest(choices: Iterable[BaseData], min_images: int, *, learns: bool, screen: bool) -> BaseData:

@@ -10,8 +10,8 @@ from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.files import StrPath
 from hypermix_fast.common.progress import note
 from hypermix_fast.data import DataSource
-from hypermix_fast.models.backbone import Backbone
-from hypermix_fast.models.config import SOURCES, read_config
+from hypermix_fast.models.backbone import Backbone, is_published
+from hypermix_fast.models.config import read_config
 from hypermix_fast.models.devices import DeviceName
 from hypermix_fast.models.heads import Head, head_class, head_name, make_head
 from hypermix_fast.models.hypermix import HyperMix
@@ -23,8 +23,12 @@ from hypermix_fast.training.fields import as_record, refuse_unused
 from hypermix_fast.training.holdout import at_most
 from hypermix_fast.training.loop import fit
 from hypermix_fast.training.meta import MetaObjective, episode_sampler
-from hypermix_fast.training.meta_data import VALIDATION_PER_CLASS as VALIDATION_PER_CLASS
-from hypermix_fast.training.meta_data import base_data, fills_episodes, fit_episodes, validation_per_class
+from hypermix_fast.training.meta_data import (
+    base_data,
+    fills_episodes,
+    fit_episodes,
+    validation_per_class,
+)
 from hypermix_fast.training.plan import Inputs, begin
 from hypermix_fast.training.pretrain import pretrain_on, pretrain_settings, settle
 from hypermix_fast.training.processes import join_world, seeded
@@ -146,7 +150,7 @@ def _train_head(inputs: Inputs, settings: TrainSettings, run: Run, guarded: bool
     inputs.note_split(data, run.progress)
     model, validation, measured = _fit_head(data, settings, run)
     # A published backbone is hard to beat once `predict` adapts it. One from `pretrain` gains from whitening.
-    if guarded and backbone.adapter.describe(backbone.network)["kind"] in SOURCES:
+    if guarded and is_published(backbone):
         gain = validation["gain"] = gain_over_no_training(model, measured, settings.n_shot)
         if not is_better(gain):
             return _finish_untrained(untrained, _NO_GAIN.format(**gain), run)

@@ -7,7 +7,7 @@ import numpy as np
 from hypermix_fast.common.arrays import Floats
 from hypermix_fast.data import ImageSet
 from hypermix_fast.data.images.identity import find_among, hashes_from_text
-from hypermix_fast.engines.embedding import embed_and_hash, embed_images
+from hypermix_fast.engines.embedding import embed_images
 from hypermix_fast.engines.torch_engine import TorchEngine
 from hypermix_fast.evaluation.detectors import prepare
 from hypermix_fast.evaluation.embedded import Embedded
@@ -43,10 +43,9 @@ class Validation:
 
 def measure_features(model: HyperMix, data: BaseData, *, frozen: bool) -> dict[str, Any]:
     """The features of validation and spare images, under the names that `measure_fallback` has for them."""
-    engine = _engine(model)
-    measured = _trained_and_held_out(engine, data, model.history.get("training_images", ""))
+    measured = _trained_and_held_out(data, model.history.get("training_images", ""))
     if data.val:
-        features = data.val_features if frozen else embed_images(engine, data.val)
+        features = data.val_features if frozen else data.embed(data.val)
         measured |= {"features": features, "labels": data.val.labels}
     return measured
 
@@ -57,14 +56,14 @@ def store_thresholds(model: HyperMix, measured: dict[str, Any]) -> None:
         model.history[HISTORY_KEY] = measure_fallback(_engine(model), **measured)
 
 
-def _trained_and_held_out(engine: TorchEngine, data: BaseData, learned: str) -> dict[str, Any]:
+def _trained_and_held_out(data: BaseData, learned: str) -> dict[str, Any]:
     """Features and labels of some training images, and of unseen images of the same classes, if any exist."""
     spare = data.spare and of_classes(data.spare, data.train.classes)
     spare = spare and of_classes(spare, spare.classes[: SPARE_IMAGES // 2])
     if not spare:
         return {}
     spare = at_most(spare, SPARE_IMAGES // len(spare.classes))
-    features, hashes = embed_and_hash(engine, spare)
+    features, hashes = data.embed_and_hash(spare)
     unseen = ~find_among(hashes, hashes_from_text(learned))
     trained = of_classes(data.train, spare.classes)
     if not unseen.any() or not trained:
@@ -72,7 +71,7 @@ def _trained_and_held_out(engine: TorchEngine, data: BaseData, learned: str) -> 
     trained = at_most(trained, _TRAINED_PER_CLASS)
     labels = np.array([trained.classes.index(name) for name in spare.classes])[spare.labels]
     return {
-        "trained": (embed_images(engine, trained), trained.labels),
+        "trained": (data.embed(trained), trained.labels),
         "held_out": (features[unseen], labels[unseen]),
     }
 
