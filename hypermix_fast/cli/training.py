@@ -138,7 +138,7 @@ def _announce(model: "hm.HyperMix", out: Path) -> None:
     if os.environ.get("RANK", "0") != "0":
         return
     if reason := model.history["validation"].get("untrained"):
-        print(f"Saved {out}, which is the backbone with no trained head: {reason}")
+        print(f"Saved {out}, without training a head: {reason}")
     elif best is None:
         print(f"Saved {out}, with no validation figures: the model has trained on nearly all of the classes")
     else:

@@ -10,7 +10,7 @@ from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.files import StrPath
 from hypermix_fast.data.images.reading import is_path
 from hypermix_fast.models.backbone import USUAL_SIZE, Backbone, in_fast_layout, resnet12_backbone
-from hypermix_fast.models.config import is_source_name, learned_from, read_config
+from hypermix_fast.models.config import is_source_name, read_config
 from hypermix_fast.models.copies import own_copy
 from hypermix_fast.models.foreign import read_resnet12
 from hypermix_fast.models.heads import UNTRAINED_HEADS, Head, HeadSource, make_head
@@ -78,16 +78,20 @@ def _wrap(module: nn.Module, image_size: int | None, data_size: int | None) -> B
     return Backbone(module, image_size)
 
 
-def open_backbone(
-    source: BackboneSource, image_size: int | None = None, data_size: int = _RESNET12_SIZE
-) -> Backbone:
-    """The backbone of anything that `open_model` takes, or a new "resnet12" with random weights."""
+def open_start(source: BackboneSource, image_size: int | None, data_size: int) -> HyperMix:
+    """What training starts from: as `open_model`, but also a classifier, an engine or a new "resnet12"."""
     source = _inner_model(source)
-    if isinstance(source, HyperMix):
+    if isinstance(source, HyperMix) and image_size not in (None, source.backbone.image_size):
         source = source.backbone  # Its head may not fit at another image size.
     elif isinstance(source, str) and source == "resnet12":
         source = ResNet12()
-    return open_model(source, image_size, data_size=data_size).backbone
+    return open_model(source, image_size, data_size=data_size)
+
+
+def open_backbone(
+    source: BackboneSource, image_size: int | None = None, data_size: int = _RESNET12_SIZE
+) -> Backbone:
+    return open_start(source, image_size, data_size).backbone
 
 
 def trained_classes(source: BackboneSource | None) -> list[str]:
@@ -106,7 +110,7 @@ def history_of(source: BackboneSource | None) -> dict[str, Any]:
 
 
 def _inner_model(source: Any) -> Any:
-    """The backbone inside a classifier or an engine, which live in the layers above. Else `source` itself."""
+    """The model inside a classifier or an engine, which live in the layers above. Else `source` itself."""
     engine = getattr(source, "engine", source)
     if isinstance(source, nn.Module) or not hasattr(engine, "embed"):
         return source
@@ -115,6 +119,4 @@ def _inner_model(source: Any) -> Any:
             f"this {type(source).__name__} runs an ONNX export or has no backbone, so it cannot be trained: "
             "give the saved model that it came from"
         )
-    backbone = engine.backbone.with_options()
-    backbone.history = learned_from(engine.history)
-    return backbone
+    return engine.model()

@@ -19,8 +19,10 @@ Pool = tuple[Indices, Indices]  # rows of the features, and their classes
 Episode = tuple[Indices, Indices, Indices, Indices, Indices]  # support, labels, queries, labels, unknown
 
 
-def gain_over_no_training(model: HyperMix, measured: dict[str, Any], n_shot: int) -> dict[str, float]:
-    """The points of accuracy and AUROC that the head adds to the backbone's own output.
+def gain_over_no_training(
+    model: HyperMix, start: HyperMix, measured: dict[str, Any], n_shot: int
+) -> dict[str, float]:
+    """The points of accuracy and AUROC by which the trained `model` is ahead of the `start`.
 
     `measured` is from `validation.measure_features`. The episodes are of validation classes and, if images
     were kept aside, as many again of training classes, since a model is often used on those.
@@ -31,11 +33,16 @@ def gain_over_no_training(model: HyperMix, measured: dict[str, Any], n_shot: int
     rows = np.split(np.arange(len(features)), np.cumsum([len(labels) for _, labels in parts])[:-1])
     val, *own = [(part, labels) for part, (_, labels) in zip(rows, parts, strict=True)]
     episodes = [*_episodes(val, val, val, n_shot), *(_episodes(own[0], own[1], val, n_shot) if own else ())]
-    with torch.no_grad():
-        vectors = model.head.eval().queries(torch.from_numpy(features).to(model.backbone.mean)).cpu().numpy()
-    plain = features[:, -model.backbone.widths[-1] :]
+    vectors, plain = _vectors(model, features), _vectors(start, features)
     gains = np.mean([_figures(vectors, each) - _figures(plain, each) for each in episodes], 0)
     return dict(zip(("accuracy", "auroc"), (100 * gains).tolist(), strict=True))
+
+
+@torch.no_grad()
+def _vectors(model: HyperMix, features: Floats) -> Floats:
+    """What `predict` adapts. A head that joins fewer stages reads the last of the features."""
+    own = torch.from_numpy(features[:, -model.head.dim :]).to(model.backbone.mean)
+    return model.head.eval().queries(own).cpu().numpy()
 
 
 def is_better(gain: dict[str, float]) -> bool:

@@ -9,7 +9,7 @@ import torch
 from hypermix_fast.common.errors import printable
 from hypermix_fast.common.progress import note
 from hypermix_fast.data import RESIZE_RULE, DataSource, Resize
-from hypermix_fast.models.sources import BackboneSource, history_of, open_backbone
+from hypermix_fast.models.sources import BackboneSource, history_of, open_start
 from hypermix_fast.training.base_data import BaseData
 from hypermix_fast.training.decoded import decode_once
 from hypermix_fast.training.holdout import at_most, open_splits
@@ -50,7 +50,9 @@ class Inputs:
         self.merged_by: list[str] | None = earlier["merged_by"] if earlier else None
         if not earlier and self._fingerprints.items() <= history.get("settings", {}).items():
             self.merged_by = history["settings"].get("merged_by")  # The backbone's run checked this data.
-        backbone = open_backbone(source, image_size, self.given.train.native_size).float()
+        # The model as it was given. It shares its network with `backbone`.
+        self.start = open_start(source, image_size, self.given.train.native_size).float()
+        backbone = self.start.backbone
         rule = earlier.get("resize", RESIZE_RULE) if earlier else RESIZE_RULE
         self.backbone = backbone.with_options(image_size=Resize(backbone.image_size, rule))
         # Pretraining draws its classifier's weights after the network's, from the same seed.

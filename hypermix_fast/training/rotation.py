@@ -173,8 +173,8 @@ class RotationObjective(Objective):
             index, params = index.repeat(4, 1), params.repeat(1, 4, 1)
             params[..., 3] = torch.arange(4)
         else:
-            turned = round(self.settings.turned_share * self.batch_size)
-            params[:turned, 0, 3] = 1 + torch.arange(turned) % 3
+            rotated = round(self.settings.turned_share * self.batch_size)
+            params[:rotated, 0, 3] = 1 + torch.arange(rotated) % 3
         labels = torch.from_numpy(self.images.labels[index])
         return {"rows": self.feed.rows(torch.from_numpy(index)), "params": params, "labels": labels}
 
@@ -183,12 +183,12 @@ class RotationObjective(Objective):
         with DenseSmallMaps() if phase and x.is_cpu else nullcontext():
             features = self.feed.features(avg_pool2d(x, 2) if phase else x)
         logits = self.classifier(features)
-        labels, turns = batch["labels"].flatten(), batch["params"][..., 3].flatten().long()
-        targets = 4 * labels + turns if self.joint else labels
+        labels, rotations = batch["labels"].flatten(), batch["params"][..., 3].flatten().long()
+        targets = 4 * labels + rotations if self.joint else labels
         loss = cross_entropy(logits, targets, label_smoothing=self.settings.label_smoothing)
         if self.rotation is None:
             return loss
-        one_hot = turns[:, None] == torch.arange(4, device=turns.device)
+        one_hot = rotations[:, None] == torch.arange(4, device=rotations.device)
         return loss + binary_cross_entropy_with_logits(self.rotation(logits), one_hot.float())
 
     def optimizers(self) -> list[Optimizer]:

@@ -42,8 +42,7 @@ _WHITENING_PER_CLASS = 150
 _SHARED_WITH_PRETRAINING = ("seed", "precision", "mirror", "flips")
 _NO_VALIDATION = (
     "there are too few classes or images to hold some out and check that training helps, and on a few "
-    "classes it usually hurts. Training needs "
-    "nine or more classes, with three that are new to the backbone"
+    "classes it usually hurts. Training needs nine classes, three of them new to the backbone"
 )
 _NO_GAIN = "training changed accuracy by {accuracy:+.2f} and AUROC by {auroc:+.2f} points on unseen images"
 
@@ -68,7 +67,7 @@ def train(
 ) -> HyperMix:
     """Meta-train a head on a backbone. Returns the state that was best on the validation classes.
 
-    Unless you choose a `head`, `finetune` or the paper's preset, it returns the backbone with no trained head
+    Unless you choose `head`, `stages`, `finetune` or the paper's preset, it returns the model that you gave
     when it cannot show that training helps. `model.history["validation"]["untrained"]` then says why.
 
     Args:
@@ -92,7 +91,7 @@ def train(
         raise InputError("pretraining settings would have no effect, because a backbone is given")
     if not isinstance(pretraining, Mapping | None):
         raise InputError(f"pretraining must be a dict of pretrain's settings, not {pretraining!r}")
-    guarded = preset == "default" and "head" not in settings and not asked.finetune
+    guarded = preset == "default" and not settings.keys() & {"head", "stages"} and not asked.finetune
     shared = {name: value for name in _SHARED_WITH_PRETRAINING if (value := settings.get(name)) is not None}
     first_changes = shared | dict(pretraining or {})
     first_preset = first_changes.pop("preset", "paper" if preset == "paper" else "quick")
@@ -124,15 +123,16 @@ def train(
             return inputs.identity("train", record), (inputs, chosen, first)
 
         inputs, chosen, first = begin(run, plan)
-        if first and not run.finished:
+        if first:
             _pretrain_first(inputs, first, run)
         return _train_head(inputs, chosen, run, guarded and inputs.is_current)
 
 
 def _train_head(inputs: Inputs, settings: TrainSettings, run: Run, guarded: bool) -> HyperMix:
-    """If `guarded`, the result is the untrained backbone, unless validation shows that training helps."""
+    """If `guarded`, the result is the model as it was given, unless validation shows that training helps."""
     backbone = inputs.backbone.to(run.world.device)
-    untrained = HyperMix(backbone.with_options(stages=1), "cosine")
+    untrained = inputs.start.to(run.world.device)
+    untrained.score = settings.score or untrained.score
     if run.finished:
         assert run.folder
         gave_up = "untrained" in read_config(run.folder, "model")["history"]["validation"]
@@ -151,14 +151,15 @@ def _train_head(inputs: Inputs, settings: TrainSettings, run: Run, guarded: bool
     model, validation, measured = _fit_head(data, settings, run)
     # A published backbone is hard to beat once `predict` adapts it. One from `pretrain` gains from whitening.
     if guarded and is_published(backbone):
-        gain = validation["gain"] = gain_over_no_training(model, measured, settings.n_shot)
+        gain = validation["gain"] = gain_over_no_training(model, untrained, measured, settings.n_shot)
         if not is_better(gain):
             return _finish_untrained(untrained, _NO_GAIN.format(**gain), run)
     return run.finish(model, validation, data.train, data.val)
 
 
 def _finish_untrained(model: HyperMix, reason: str, run: Run) -> HyperMix:
-    model.history = {"training_images": ""} | model.history
+    if not model.history.get("training_classes"):
+        model.history |= {"training_images": ""}
     return run.finish(model, {"start": None, "best": None, "untrained": reason}, None, None)
 
 
@@ -205,13 +206,15 @@ def _record(settings: TrainSettings) -> Record:
 
 def _pretrain_first(inputs: Inputs, settings: PretrainSettings, run: Run) -> None:
     """Pretrain the network of `inputs` in place, in a run of its own that resumes like any other."""
-    note("Pretraining a ResNet-12", run.progress)
     later = inputs.backbone
     inputs.backbone = later.with_options(stages=1, mirror=settings.mirror)
-    with run.first_stage(inputs.identity("pretrain", as_record(settings))) as stage:
-        pretrained = pretrain_on(inputs, settings, stage).backbone
-    inputs.backbone = pretrained.with_options(stages=later.stages, mirror=later.mirror)
-    note("Meta-training", run.progress)
+    if run.finished:
+        inputs.start = HyperMix(inputs.backbone, "cosine")  # The saved weights will fill it.
+    else:
+        note("Pretraining a ResNet-12", run.progress)
+        with run.first_stage(inputs.identity("pretrain", as_record(settings))) as stage:
+            inputs.start = pretrain_on(inputs, settings, stage)
+    inputs.backbone = inputs.start.backbone.with_options(stages=later.stages, mirror=later.mirror)
 
 
 def _new_model(backbone: Backbone, settings: TrainSettings) -> HyperMix:

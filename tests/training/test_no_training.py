@@ -28,6 +28,19 @@ def test_too_little_data_gives_the_untrained_backbone(classes, photos, tmp_path)
     assert history["training_images"] == "" and history["training_classes"] == []
 
 
+def test_a_trained_model_keeps_its_head_when_there_is_too_little_data():
+    given = hm.train(tiny.splits(), tiny.backbone(), steps=2)
+    model = hm.train(synthetic_images(3, 5, size=tiny.SIZE, seed=1), given)
+    assert answers(model).equal(answers(given))
+    assert model.history["training_images"] == given.history["training_images"] != ""
+
+
+def test_two_classes_are_enough_to_start_from_scratch(tmp_path):
+    data, first = synthetic_images(2, 8, size=tiny.SIZE), {"widths": (4, 8), "epochs": 2}
+    model, again = (hm.train(data, out=tmp_path, pretraining=first, resume=True) for _ in range(2))
+    assert answers(again).equal(answers(model)) and model.history["training_classes"] == data.classes
+
+
 def test_episodes_shrink_to_fit_small_classes():
     images = synthetic_images(16, 5, size=tiny.SIZE)
     history = hm.train(images.select(np.arange(4, 80)), tiny.backbone(), steps=2).history
