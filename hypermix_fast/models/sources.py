@@ -21,6 +21,7 @@ from hypermix_fast.models.saving import load
 BackboneSource = StrPath | nn.Module
 
 _RESNET12_SIZE = 84
+_PATHS_AND_NAMES = "a model folder, timm:NAME, hf:NAME or a checkpoint file"
 
 
 def open_model(
@@ -63,7 +64,7 @@ def _open(source: Any, image_size: int | None, data_size: int | None) -> HyperMi
         return load(source, image_size=image_size)
     if Path(source).is_file():
         return HyperMix(in_fast_layout(read_resnet12(Path(source), image_size)), "cosine")
-    raise InputError(f"no such model: {source}. Give a model folder, timm:NAME, hf:NAME or a checkpoint file")
+    raise InputError(f"no such model: {source}. Give {_PATHS_AND_NAMES}")
 
 
 def _wrap(module: nn.Module, image_size: int | None, data_size: int | None) -> Backbone:
@@ -85,6 +86,8 @@ def open_start(source: BackboneSource, image_size: int | None, data_size: int) -
         source = source.backbone  # Its head may not fit at another image size.
     elif isinstance(source, str) and source == "resnet12":
         source = ResNet12()
+    elif is_path(source) and not is_source_name(source) and not Path(source).exists():
+        raise InputError(f"no such backbone: {source}. Give resnet12, {_PATHS_AND_NAMES}")
     return open_model(source, image_size, data_size=data_size)
 
 

@@ -24,7 +24,9 @@ def run_example(monkeypatch, name, *arguments):
 
 
 def test_the_example_head(monkeypatch, tmp_path):
-    tiny.model().save(tmp_path / "backbone")
+    hm.pretrain(
+        tiny.splits(), tmp_path / "backbone", widths=(8, 16), epochs=3, batch_size=24, precision="fp32"
+    )
     data = tiny.write_splits(tmp_path / "data")
     found = run_example(monkeypatch, "own_head.py", tmp_path / "backbone", data, tmp_path / "out")
     validation = found["model"].history["validation"]
