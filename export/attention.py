@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto, NodeProto, helper
+from onnx import ModelProto, NodeProto
 from onnx.reference import ReferenceEvaluator
 
-from hypermix_fast.export.editing import Editor, attributes
+from hypermix_fast.engines.onnx.editing import DOMAIN, Editor, attributes
 
-DOMAIN = "com.microsoft"
 _LAYOUT_OPS = ("Reshape", "Transpose", "Slice", "Split", "Squeeze", "Unsqueeze", "Gather", "Identity")
 _BATCH = 2
 
@@ -40,11 +39,7 @@ def with_fused_attention(model: ModelProto) -> ModelProto | None:
             fused = True
         else:
             editor.keep(node)
-    if not fused:
-        return None
-    result = editor.finish()
-    result.opset_import.append(helper.make_opsetid(DOMAIN, 1))
-    return result
+    return editor.finish() if fused else None
 
 
 def _fuse(editor: Editor, merge: NodeProto) -> bool:

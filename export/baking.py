@@ -6,7 +6,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
 from hypermix_fast.engines.onnx import folder as files
-from hypermix_fast.export.editing import Editor
+from hypermix_fast.engines.onnx.editing import Editor
 from hypermix_fast.models.config import FORMAT
 from hypermix_fast.prediction.classifier import FewShotClassifier
 

@@ -33,12 +33,14 @@ class Errors(NamedTuple):
 
 
 def check_export(scorer: EpisodeScorer, reference: TorchEngine, images: Pixels, expected: Floats) -> Errors:
-    """Raise unless every graph agrees with torch. `expected` are torch's features [n, D] of `images`."""
-    precision = scorer.precision
-    results = [scorer.embed(images[:1]), scorer.embed(images)]
+    """Raise unless every graph agrees with torch. `expected` are torch's features, early ones included."""
+    precision, dim = scorer.precision, scorer.dim
+    parts = {"features": slice(dim)} | ({"early": slice(dim, None)} if scorer.early_dim else {})
+    results = [scorer.embed(images[:1], early=True), scorer.embed(images, early=True)]
     for name in {files.BACKBONE, files.WINOGRAD, files.FUSED} & set(scorer.config["files"]):
-        results += scorer.graph(name).run({"images": images}, ["features"])
-    error = float(np.max([feature_error(got, expected[: len(got)]) for got in results]))
+        results.append(np.hstack(scorer.graph(name).run({"images": images}, list(parts))))
+    pairs = ((got[:, part], expected[: len(got), part]) for got in results for part in parts.values())
+    error = float(np.max([feature_error(*pair) for pair in pairs]))
     advice = "" if precision == "fp32" else ": export it in " + ("fp16" if precision == "int8" else "fp32")
     _within(
         error, FEATURE_LIMITS[precision], f"the {precision} features are off by", "of their length" + advice
@@ -46,10 +48,11 @@ def check_export(scorer: EpisodeScorer, reference: TorchEngine, images: Pixels, 
     drift = None
     if precision == "int8":
         # All features share a large common part, which can hide a serious error.
-        exact, rough = (reference.encode(features)[1].numpy() for features in (expected, results[1]))
-        drift = float(np.linalg.norm(rough - exact) / (np.linalg.norm(exact - exact.mean(0)) + 1e-12))
+        drift = _drift(*(reference.query_vectors(both[:, :dim]) for both in (results[1], expected)))
+        if scorer.early_dim:
+            drift = max(drift, _drift(results[1][:, dim:], expected[:, dim:]))
         _within(drift, DRIFT_LIMIT, "int8 moves an image by", "of the spread between images" + advice)
-    head = _head_error(scorer, reference, expected)
+    head = _head_error(scorer, reference, expected[:, :dim])
     _within(head, HEAD_LIMIT, "the head's outputs are off by", "of the largest logit")
     return Errors(error, drift, head)
 
@@ -60,6 +63,10 @@ def check_classifier(graph: Graph, classifier: FewShotClassifier, images: Pixels
     wanted = np.array([prediction.score for prediction in classifier.predict(images[:3])])
     error = float(np.abs(got - wanted).max() / np.abs(wanted).max(initial=1))
     _within(error, _CLASSIFIER_LIMIT, f"the scores of {files.CLASSIFIER} are off by", "of the largest")
+
+
+def _drift(rough: Floats, exact: Floats) -> float:
+    return float(np.linalg.norm(rough - exact) / (np.linalg.norm(exact - exact.mean(0)) + 1e-12))
 
 
 def _head_error(scorer: EpisodeScorer, reference: TorchEngine, features: Floats) -> float:

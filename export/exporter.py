@@ -23,6 +23,7 @@ from hypermix_fast.export.baking import bake
 from hypermix_fast.export.checking import check_classifier, check_export
 from hypermix_fast.export.fp16 import to_fp16
 from hypermix_fast.export.int8 import to_int8
+from hypermix_fast.export.int8_tokens import tokens_to_int8
 from hypermix_fast.export.report import ExportReport
 from hypermix_fast.export.samples import calibration_images, check_images
 from hypermix_fast.export.simplifying import simplify
@@ -82,7 +83,7 @@ def export_onnx(
             )
         else:
             calibration, images = None, check_images(reference.image_size)
-        expected = reference.embed(images)
+        expected = reference.embed(images, early=True)
         check_finite(expected, lambda rows: ["the torch model"])
 
         note("Tracing the model", progress)
@@ -144,7 +145,8 @@ def _backbones(
     graph = simplify(with_static_shapes(traced))
     if calibration is not None:
         with track("Calibrating", len(calibration), progress) as advance:
-            return {files.BACKBONE: to_int8(graph, calibration, advance)}
+            rounded = tokens_to_int8(graph, calibration, advance) or to_int8(graph, calibration, advance)
+        return {files.BACKBONE: rounded}
     forms = {files.BACKBONE: graph, files.FUSED: with_fused_attention(graph)}
     if precision == "fp16":
         return {name: to_fp16(form) for name, form in forms.items() if form}
@@ -156,6 +158,7 @@ def _config(model: HyperMix, precision: str) -> dict[str, Any]:
     # An export gets shared and is never rebuilt, so it leaves out a recipe that may hold local paths.
     config["network"] = {"kind": config["network"]["kind"], "name": type(model.backbone.network).__name__}
     config |= {"precision": precision, "opset": OPSET, "features": model.head.dim}
+    config["early_features"] = model.backbone.early_dim
     return config | {"fits_classes_apart": model.head.separate_classes, "files": {}}
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import ModelProto, TensorProto, numpy_helper
 
-from hypermix_fast.export.editing import Editor
+from hypermix_fast.engines.onnx.editing import Editor
 
 _FLOAT32_INPUTS = {"Resize": (1, 2)}  # ONNX fixes their type.
 
@@ -12,7 +12,7 @@ def to_fp16(model: ModelProto) -> ModelProto:
     result = ModelProto()
     result.CopyFrom(model)
     del result.graph.value_info[:]
-    editor = Editor(result, "fp16")
+    editor, outputs = Editor(result, "fp16"), [value.name for value in model.graph.output]
     for node in result.graph.node:
         for place, name in enumerate(node.input):
             fixed = place in _FLOAT32_INPUTS.get(node.op_type, ())
@@ -28,9 +28,10 @@ def to_fp16(model: ModelProto) -> ModelProto:
             if attribute.t.data_type == TensorProto.FLOAT:
                 attribute.t.CopyFrom(numpy_helper.from_array(_half(attribute.t)))
         for ends in (node.input, node.output):
-            ends[:] = ["half_features" if name == "features" else name for name in ends]
+            ends[:] = [f"half_{name}" if name in outputs else name for name in ends]
         editor.keep(node)
-    editor.add("Cast", "half_features", to=TensorProto.FLOAT, output="features")
+    for name in outputs:
+        editor.add("Cast", f"half_{name}", to=TensorProto.FLOAT, output=name)
     return editor.finish()
 
 

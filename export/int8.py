@@ -10,17 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto, NodeProto, ValueInfoProto
+from onnx import ModelProto, NodeProto
 
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.data.images.pixels import Pixels
-from hypermix_fast.engines.onnx.runtime import Runtime
-from hypermix_fast.export.editing import Editor, attributes
+from hypermix_fast.engines.onnx.editing import Editor, attributes, watch
+from hypermix_fast.export.rounding import PAIR_LIMIT, grid
 
-# Without VNNI a CPU adds two products in 16 bits, and 2 * 255 * 64 is the most that cannot saturate.
-WEIGHT_LIMIT = 64
+WEIGHT_LIMIT = PAIR_LIMIT // 2
 _FOLLOWERS = ("Relu", "LeakyRelu", "Add", "MaxPool", "AveragePool")
-_BATCH = 8
 
 
 class _Seen(NamedTuple):
@@ -39,7 +37,7 @@ def to_int8(model: ModelProto, images: Pixels, advance: Callable[[int], None]) -
     if not chosen:
         raise InputError("this backbone has no convolutions or transformer layers to run in int8")
     seen = _calibrate(model, tensors, images, advance)
-    grids = {name: _grid(seen[name]) for name in tensors}
+    grids = {name: grid(seen[name].low, seen[name].high) for name in tensors}
     integers: dict[str, str] = {}
 
     def quantized(name: str) -> str:
@@ -105,9 +103,8 @@ def _choose(editor: Editor) -> tuple[set[str], list[str]]:
         elif node.op_type not in _FOLLOWERS or not held.issuperset(node.input) or len(node.output) > 1:
             continue
         chosen.add(result)
-        if (
-            node.op_type != "MatMul"
-        ):  # A linear layer's result stays in floats, for the norm or GELU after it.
+        # A linear layer's result stays in floats, for the norm or GELU after it.
+        if node.op_type != "MatMul":
             held.add(result)
             # Before a ReLU no grid is needed: that of the ReLU's result starts at zero, and so clips.
             if [reader.op_type for reader in editor.readers[result]] != ["Relu"] or "Pool" in node.op_type:
@@ -118,27 +115,14 @@ def _choose(editor: Editor) -> tuple[set[str], list[str]]:
 def _calibrate(
     model: ModelProto, tensors: list[str], images: Pixels, advance: Callable[[int], None]
 ) -> dict[str, _Seen]:
-    watched = ModelProto()
-    watched.CopyFrom(model)
-    watched.graph.output.extend(ValueInfoProto(name=name) for name in tensors if name != "features")
-    graph = Runtime("cpu").open(watched.SerializeToString())
     records: dict[str, list[_Seen]] = {name: [] for name in tensors}
-    for batch in np.array_split(images, max(1, len(images) // _BATCH)):
-        for name, values in zip(tensors, graph.run({"images": batch}, tensors), strict=True):
-            means = values.mean((0, 2, 3)) if values.ndim == 4 else np.zeros(0)
-            records[name].append(_Seen(values.min(), values.max(), means))
-        advance(len(batch))
+    for name, values in watch(model, tensors, images, advance):
+        means = values.mean((0, 2, 3)) if values.ndim == 4 else np.zeros(0)
+        records[name].append(_Seen(values.min(), values.max(), means))
     # Average the batches' extremes, so that one unusual image does not stretch the range.
     return {
         name: _Seen(*(np.mean(part, 0) for part in zip(*seen, strict=True))) for name, seen in records.items()
     }
-
-
-def _grid(seen: _Seen) -> tuple[np.float32, np.uint8]:
-    """The step and the zero point of 256 values that cover a tensor's range and hold 0."""
-    low, high = min(seen.low, 0), max(seen.high, 0)
-    step = max((high - low) / 255, 1e-12)
-    return np.float32(step), np.uint8(round(-low / step))
 
 
 def _weights(editor: Editor, node: NodeProto, input_step: np.float32, input_means: NDArray[Any]) -> list[str]:

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from hypermix_fast.export.editing import Editor, attributes
+from hypermix_fast.engines.onnx.editing import Editor, attributes
 
 
 def simplify(model: ModelProto) -> ModelProto:

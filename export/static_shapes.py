@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+from hypermix_fast.engines.onnx.editing import Editor, attributes, reads
 from hypermix_fast.engines.onnx.runtime import Runtime
-from hypermix_fast.export.editing import Editor, attributes, reads
 
 
 def with_static_shapes(model: ModelProto) -> ModelProto:

@@ -20,7 +20,7 @@ from torch.nn.functional import embedding
 
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.engines.onnx import folder as files
-from hypermix_fast.export.editing import cut, name_axes
+from hypermix_fast.engines.onnx.editing import cut, name_axes
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.ops.logits import LOGIT_SCORES, NO_RIVAL, class_logits, score_logits
 
@@ -30,13 +30,13 @@ IR_VERSION = 8  # The lowest that holds opset 18, so that old runtimes load the 
 _RESULTS = ("logits", "prediction", *LOGIT_SCORES)
 # The prefix "in." separates an input from an earlier graph's output of the same name.
 _GRAPHS = {
-    files.BACKBONE: (["images"], ["features"]),
     files.HYPERNETWORK: (["in.features"], ["codes", "vectors"]),
     files.HEAD: (["in.codes", "in.vectors", "support", "labels", "queries"], ["weights", *_RESULTS]),
     files.QUERIES: (["weights", "in.vectors", "queries"], list(_RESULTS)),
 }
-_AXES = {"images": "B", "features": "B", "codes": "B", "vectors": "B", "support": "ES", "labels": "ESN"}
-_AXES |= {"weights": "EN", "logits": "EQN"} | dict.fromkeys(("queries", "prediction", *LOGIT_SCORES), "EQ")
+_AXES = dict.fromkeys(("images", "features", "early", "codes", "vectors"), "B")
+_AXES |= dict.fromkeys(("queries", "prediction", *LOGIT_SCORES), "EQ")
+_AXES |= {"support": "ES", "labels": "ESN", "weights": "EN", "logits": "EQN"}
 
 
 class _Parts(nn.Module):
@@ -45,10 +45,12 @@ class _Parts(nn.Module):
         self.backbone, self.head, self.mirror = copy.copy(model.backbone), model.head, model.backbone.mirror
         self.backbone.mirror = False
 
-    def embed(self, images: Tensor) -> Tensor:
-        """Mirror images join the batch, so that the graph holds the network once."""
-        features: Tensor = self.backbone(torch.cat([images, images.flip(2)]) if self.mirror else images)
-        return features.view(2, -1, self.head.dim).mean(0) if self.mirror else features
+    def embed(self, images: Tensor) -> Sequence[Tensor]:
+        """The features, and any early ones. Mirror images join the batch, so the network is stored once."""
+        dim, early_dim = self.head.dim, self.backbone.early_dim
+        both: Tensor = self.backbone(torch.cat([images, images.flip(2)]) if self.mirror else images, True)
+        both = both.view(2, -1, dim + early_dim).mean(0) if self.mirror else both
+        return (both[:, :dim], both[:, dim:]) if early_dim else (both,)
 
     def forward(
         self,
@@ -66,7 +68,7 @@ class _Parts(nn.Module):
         finite = torch.threshold(logits, NO_RIVAL, NO_RIVAL)
         scores = [score_logits(finite, name) for name in LOGIT_SCORES]
         results = weights, logits, scores[0][1], *(score for score, _ in scores)
-        return self.embed(images), *self.head(features), *results
+        return *self.embed(images), *self.head(features), *results
 
 
 def trace_model(model: HyperMix) -> dict[str, ModelProto]:
@@ -84,9 +86,10 @@ def trace_model(model: HyperMix) -> dict[str, ModelProto]:
         "labels": (torch.ones(6, 7, 8), 3),
         "queries": (torch.zeros(6, 9, dtype=torch.int64), 2),
     }
-    whole = trace(_Parts(model), examples, ["features", "codes", "vectors", "weights", *_RESULTS])
+    embedded = ["features", "early"] if model.backbone.early_dim else ["features"]
+    whole = trace(_Parts(model), examples, [*embedded, "codes", "vectors", "weights", *_RESULTS])
     graphs = {}
-    for file, (inputs, outputs) in _GRAPHS.items():
+    for file, (inputs, outputs) in ({files.BACKBONE: (["images"], embedded)} | _GRAPHS).items():
         ends = [{name: name.removeprefix("in.") for name in names} for names in (inputs, outputs)]
         graphs[file] = cut(whole, file.removesuffix(".onnx"), *ends)
         tables = {} if file == files.HYPERNETWORK else {"codes": ["code_rows"], "vectors": ["vector_rows"]}

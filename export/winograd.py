@@ -14,7 +14,7 @@ from onnx import ModelProto, NodeProto
 
 from hypermix_fast.common.arrays import Floats
 from hypermix_fast.data.episodes import Indices
-from hypermix_fast.export.editing import Editor, attributes
+from hypermix_fast.engines.onnx.editing import Editor, attributes
 
 # If 3x3 layers hold a smaller share of the work than this, the plain graph is as fast.
 _MIN_SHARE = 0.6

@@ -1,13 +1,19 @@
-"""Rewriting an ONNX graph, node by node."""
+"""Rewriting an ONNX graph, node by node. Only code that writes graphs imports this, as it needs onnx."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import ModelProto, NodeProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+
+from hypermix_fast.data.images.pixels import Pixels
+from hypermix_fast.engines.onnx.runtime import Runtime
+
+DOMAIN = "com.microsoft"  # ONNX Runtime's own ops.
+_BATCH = 8
 
 
 class Editor:
@@ -56,6 +62,19 @@ class Editor:
         bias = np.zeros(weight.shape[-1], weight.dtype) if bias is None else bias
         return (node.input[0], weight, bias) if weight.shape[1:] == bias.shape and bias.ndim == 1 else None
 
+    def gelu(self, name: str) -> str | None:
+        """If a value is the exact GELU of x, as torch writes it, the name of x."""
+        node = self.made_by(name, "Mul")
+        source, value = node.input if node else ("", "")
+        for op, number in (("Mul", 0.5), ("Add", 1), ("Erf", None), ("Div", 2**0.5)):
+            if not (node := self.made_by(value, op)):
+                return None
+            numbers = [self.array(end) for end in node.input if end in self.constants]
+            if number and not (numbers and np.allclose(numbers[0], number)):
+                return None
+            value = node.input[node.input[0] in self.constants]
+        return source if value == source else None
+
     def constant(self, value: Any) -> str:
         """Equal constants are stored once, whichever nodes use them."""
         tensor = numpy_helper.from_array(np.asarray(value))
@@ -86,9 +105,9 @@ class Editor:
         constants = [tensor for name, tensor in self.constants.items() if name in needed]
         known = [value for value in old.value_info if value.name in needed]
         graph = helper.make_graph(nodes[::-1], old.name, old.input, old.output, constants, value_info=known)
-        return helper.make_model(
-            graph, opset_imports=self.model.opset_import, ir_version=self.model.ir_version
-        )
+        opsets = [opset for opset in self.model.opset_import if opset.domain != DOMAIN]
+        opsets += [helper.make_opsetid(DOMAIN, 1)] * any(node.domain == DOMAIN for node in nodes)
+        return helper.make_model(graph, opset_imports=opsets, ir_version=self.model.ir_version)
 
 
 def reads(node: NodeProto) -> Iterable[str]:
@@ -128,3 +147,16 @@ def name_axes(model: ModelProto, axes: dict[str, Sequence[str]]) -> None:
         for axis in value.type.tensor_type.shape.dim:
             if axis.dim_param:
                 axis.Clear()
+
+
+def watch(
+    model: ModelProto, names: list[str], images: Pixels, advance: Callable[[int], None]
+) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Run a backbone on the CPU, and yield these inner values for each batch of images."""
+    watched, outputs = ModelProto(), {value.name for value in model.graph.output}
+    watched.CopyFrom(model)
+    watched.graph.output.extend(ValueInfoProto(name=name) for name in names if name not in outputs)
+    graph = Runtime("cpu").open(watched.SerializeToString())
+    for batch in np.array_split(images, max(1, len(images) // _BATCH)):
+        yield from zip(names, graph.run({"images": batch}, names), strict=True)
+        advance(len(batch))
