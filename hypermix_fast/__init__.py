@@ -28,6 +28,8 @@ _HOMES = {
     "ops.episode_loss": ["episode_loss"],
     "ops.mixing": ["ooe_mix", "param_mix"],
     "prediction.classifier": ["FewShotClassifier"],
+    "prediction.measurement": ["Measurement"],
+    "prediction.measuring": ["measure"],
     "reproduction.reproduce": ["reproduce"],
     "training.pretrain": ["pretrain"],
     "training.train": ["train"],
@@ -69,6 +71,8 @@ if TYPE_CHECKING:
     from hypermix_fast.ops.mixing import ooe_mix as ooe_mix
     from hypermix_fast.ops.mixing import param_mix as param_mix
     from hypermix_fast.prediction.classifier import FewShotClassifier as FewShotClassifier
+    from hypermix_fast.prediction.measurement import Measurement as Measurement
+    from hypermix_fast.prediction.measuring import measure as measure
     from hypermix_fast.reproduction.reproduce import reproduce as reproduce
     from hypermix_fast.training.pretrain import pretrain as pretrain
     from hypermix_fast.training.train import train as train

@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 import hypermix_fast as hm
-from hypermix_fast.cli import app
+from hypermix_fast.cli import app, prediction
 from hypermix_fast.data import write_class_folders
 from tests import tiny
 
@@ -21,6 +21,7 @@ BLOCK = re.compile(r"(?s)```(sh|python)\n(.*?)```")
 # What each page's examples must leave behind.
 WRITTEN = {
     "README.md": ["sheet.html", "onnx/classifier.onnx", "model/model.safetensors"],
+    "guide.md": ["classifier/classifier.npz", "report.html", "sorted", "onnx/classifier.onnx"],
     "training.md": ["model/model.safetensors"],
     "predict.md": ["sheet.html", "my-classifier/classifier.npz"],
     "integration.md": ["own-model/config.json"],
@@ -41,6 +42,10 @@ def inputs(tmp_path_factory):
     ):
         shutil.copytree(source, folder / name)
     write_class_folders(images.select(range(1, 48, 4)), folder / "more-photos", tiny.SIZE)
+    write_class_folders(images.select(range(2, 72, 4)), folder / "fresh", tiny.SIZE)
+    for source, name in zip(sorted((folder / "fresh").iterdir()), ["bolt", "nut", "washer"], strict=True):
+        shutil.copytree(source, folder / "test-photos" / name)
+    write_class_folders(images.select(range(3, 24, 4)), folder / "extra-photos", tiny.SIZE)
     for source, name in zip(
         folder.glob("pool/*/*"), ["bolt1", "bolt2", "nut1", "new1", "new2"], strict=False
     ):
@@ -55,6 +60,7 @@ def test_a_pages_examples_run(name, inputs, tmp_path, monkeypatch):
         shutil.copytree("tiny", "model")
     if name == "export.md":
         hm.export_onnx("tiny", "onnx", support="photos")
+    monkeypatch.setattr(prediction, "DEFAULT_MODEL", "tiny")
     variables = {}
     for language, code in BLOCK.findall(re.sub(r"timm:[\w.]+", "tiny", PAGES[name])):
         if language == "python":
@@ -66,7 +72,7 @@ def test_a_pages_examples_run(name, inputs, tmp_path, monkeypatch):
                 brief = ["--steps", "8"] if words[1] == "train" else []
                 result = CliRunner().invoke(app, words[1:] + brief)
                 assert result.exit_code == 0, (words, result.exception)
-    assert all(Path(file).is_file() for file in WRITTEN.get(name, []))
+    assert all(Path(file).exists() for file in WRITTEN.get(name, []))
 
 
 @pytest.mark.parametrize("name", PAGES)

@@ -20,13 +20,15 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
+    prediction.fit,
+    prediction.measure,
+    prediction.predict,
+    export.export,
     training.demo,
     training.pretrain,
     training.train,
     evaluation.evaluate,
     evaluation.reproduce,
-    export.export,
-    prediction.predict,
     prediction.doctor,
 ):
     app.command()(command)

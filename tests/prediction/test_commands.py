@@ -3,43 +3,24 @@ import io
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
-from html.parser import HTMLParser
 
+import numpy as np
 import pytest
-from typer.testing import CliRunner
 
-from hypermix_fast import InputError
-from hypermix_fast.cli import app, doctor, prediction
+from hypermix_fast import InputError, export_onnx
+from hypermix_fast.cli import doctor, prediction
 from hypermix_fast.common.errors import printable
 from hypermix_fast.data import Failure
 from hypermix_fast.prediction import contact_sheet
 from hypermix_fast.prediction.classifier import Prediction
 from hypermix_fast.prediction.contact_sheet import ContactSheet
 from hypermix_fast.prediction.text import csv_lines, table_lines
+from tests.prediction.pages import Page, run
 
 CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]")
-
-
-class Page(HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(text)
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.append((tag, dict(attrs)))
-
-    def handle_data(self, data):
-        self.text += data
-
-    def values(self, attribute):
-        return [attrs[attribute] for _, attrs in self.tags if attribute in attrs]
-
-
-def run(*args):
-    return CliRunner().invoke(app, list(map(str, args)))
 
 
 @pytest.fixture
@@ -64,6 +45,71 @@ def test_the_three_formats_agree(predict, new, classifier):
     assert rows == [["path", "label", "best", "score"], *([p, x or "", b, str(s)] for p, x, b, s in expected)]
     table = [line.split() for line in predict(new, "--keep", 0.999).stdout.splitlines()[1:]]
     assert table == [[x or "(unknown)", b, f"{s:.3f}", p] for p, x, b, s in expected]
+
+
+def test_top_gives_the_same_probabilities_in_every_format(predict, new, classifier):
+    probabilities = classifier.predict_proba(new)
+    names = [[classifier.classes[i] for i in np.argsort(-row)[:2]] for row in probabilities]
+    shares = -np.sort(-probabilities)[:, :2]
+    tops = [json.loads(line)["top"] for line in predict(new, "--json", "--top", 2).stdout.splitlines()]
+    assert [[entry["class"] for entry in top] for top in tops] == names
+    np.testing.assert_allclose([[entry["probability"] for entry in top] for top in tops], shares, atol=1e-5)
+    rows = list(csv.DictReader(io.StringIO(predict(new, "--csv", "--top", 99).stdout)))
+    assert list(rows[0])[4:] == [f"{field}_{n}" for n in (1, 2, 3) for field in ("class", "probability")]
+    assert [[row["class_1"], row["class_2"]] for row in rows] == names
+    assert predict(new, "--top", 1).stdout.splitlines()[1].split()[3:5] == [
+        f"{shares[0, 0]:.0%}",
+        names[0][0],
+    ]
+
+
+def test_unknown_examples_need_no_known_ones(predict, new, write, tmp_path):
+    write(tmp_path / "no", "other", 3, seed=2)
+    plain, taught = (
+        json.loads(predict(new, "--json", *options).stdout.splitlines()[1])["score"]
+        for options in ((), ("--unknown", tmp_path / "no"))
+    )
+    assert taught < plain
+
+
+def test_a_given_threshold_keeps_the_unadapted_score(predict, new):
+    def scores(*options):
+        return [json.loads(line)["score"] for line in predict(new, "--json", *options).stdout.splitlines()]
+
+    assert scores("--threshold", 5) == scores("--no-adapt") != scores()
+    assert scores("--threshold", 5, "--adapt") == scores() == scores("--no-cache")
+
+
+def test_an_export_or_its_single_file_needs_no_support(model, support, new, tmp_path):
+    export_onnx(model, tmp_path / "onnx", support=support, keep=0.999)
+    file = shutil.copy(tmp_path / "onnx" / "classifier.onnx", tmp_path / "copy.onnx")
+    whole, single = (
+        [json.loads(line) for line in run("predict", source, new, "--json", "--top", 2).stdout.splitlines()]
+        for source in (tmp_path / "onnx", file)
+    )
+    assert [row["label"] for row in whole] == [row["label"] for row in single] == ["red", None]
+    for first, second in zip(whole, single, strict=True):
+        assert first["score"] == pytest.approx(second["score"], abs=1e-2)
+        assert first["top"][0] == pytest.approx(second["top"][0], abs=1e-3)
+    assert run("predict", file, new, "--threshold", 1e6).stdout.count("(unknown)") == 2
+    assert "--keep cannot change" in str(run("predict", file, new, "--keep", 0.5).exception)
+    assert "holds no classifier" in str(run("predict", tmp_path / "onnx" / "backbone.onnx", new).exception)
+    assert "does not record which photos" in str(run("measure", file, new).exception)
+
+    (tmp_path / "onnx" / "classifier.npz").unlink()  # as in a format-1 export
+    (new / "cut.png").write_bytes(b"no")
+    result = run("predict", tmp_path / "onnx", new, "--report", tmp_path / "sheet.html")
+    assert "1 of 3 images" in str(result.exception)
+    assert "Class red (1)" in Page((tmp_path / "sheet.html").read_text()).text
+
+
+def test_the_sheet_starts_with_a_linked_count_for_each_class(classifier, new):
+    sheet = ContactSheet(classifier)
+    for answer in classifier.predict(new):
+        sheet.add(answer)
+    page = Page(sheet.html())
+    assert page.text.index("blue0green0red1(unknown)1") < page.text.index("Closest calls")
+    assert sorted(page.values("href")) == sorted(f"#{anchor}" for anchor in page.values("id"))
 
 
 def test_a_bad_image_is_named_and_the_rest_are_answered(predict, new, tmp_path):
@@ -103,14 +149,16 @@ def test_names_stay_text(predict, support, new, tmp_path):
 
 @pytest.mark.parametrize("name", ["=A1", "+1", "-1", "@x", " =A1"])
 def test_no_csv_cell_is_a_formula(name):
-    assert list(csv.reader(csv_lines([Prediction(name, name, name, -1.5)])))[1] == [f"'{name}"] * 3 + ["-1.5"]
+    assert list(csv.reader(csv_lines([(Prediction(name, name, name, -1.5), [(name, 1.0)])], 1)))[1] == [
+        f"'{name}"
+    ] * 3 + ["-1.5", f"'{name}", "1.0"]
 
 
 def test_ordinary_names_are_untouched_and_line_up():
     for name in ("007", "crème brûlée", "日本\u3000語", "a\\b", "👩\u200d🔬"):
         assert printable(name) == name
     lines = list(
-        table_lines([Prediction("p", name, name, 1.0) for name in ("日本", "abcd")], ["日本", "abcd"])
+        table_lines([(Prediction("p", name, name, 1.0), []) for name in ("日本", "abcd")], ["日本", "abcd"])
     )
     assert lines[1].replace("日本", "abcd") == lines[2]
 
@@ -162,7 +210,7 @@ def test_a_saved_classifier_needs_no_support(classifier, new, tmp_path):
         (["--json", "--csv"], "choose one"),
         (["--keep", "90"], "keep is a share"),
         (["--keep", "0.8", "--threshold", "1"], "cannot go with"),
-        (["--unknown", "."], "needs --known"),
+        (["--unknown", "nowhere"], "nowhere does not exist"),
         (["--report", "photo.jpg"], "ends in .html"),
     ],
 )
