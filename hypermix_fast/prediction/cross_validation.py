@@ -12,7 +12,7 @@ from hypermix_fast.prediction.support import Support
 MIN_SHOTS = 3  # With fewer, the images that are left when one is held out score far lower than all do.
 # A held-out image scores too low, as its class is then smaller: by this many standard deviations, divided by
 # the number of shots. It was chosen on validation classes.
-_SHORTFALL = 0.7
+_SHORTFALL = 0.8
 
 
 def cross_validate(support: Support, unseen: Mask | None = None) -> Scores | None:
