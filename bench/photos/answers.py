@@ -11,7 +11,6 @@ from bench.photos.figures import Metrics, named, over_tasks, quality
 from bench.photos.sets import SAMPLES, SHOTS, SPLIT_SETS, Photos, Task
 
 BASELINES = "nearest mean", "nearest neighbour", "logistic regression"
-TRAININGS = "hypermix", "plain"
 TRAINING_SHOTS = 5, 20
 _BINS = 10
 
@@ -45,7 +44,9 @@ class Bench:
     def training(self) -> dict:
         """Train on each set's validation classes. The backbone stays frozen, so the features are the same."""
         sets, features = self.open(SPLIT_SETS, "report")
-        classifiers = {name: {"untrained": self.classifier} | self._trained(name) for name in SPLIT_SETS}
+        classifiers, kept = {}, {}
+        for name in SPLIT_SETS:
+            classifiers[name], kept[name] = self._trained(name)
 
         def measure(photos: Photos, task: Task) -> Metrics:
             x, metrics = features[photos.name], {}
@@ -57,18 +58,26 @@ class Bench:
             return metrics
 
         figures = {shots: over_tasks(sets, shots, self.draws, measure, _gains) for shots in TRAINING_SHOTS}
-        return self._facts(sets) | {"figures": figures}
+        return self._facts(sets) | {"kept": kept, "figures": figures}
 
     def _facts(self, sets: list[Photos]) -> dict:
         engine = self.classifier.engine
         facts = {"model": self.model, "engine": engine.name, "image_size": engine.image_size}
         return facts | {"draws": self.draws, "photos": {photos.name: len(photos.files) for photos in sets}}
 
-    def _trained(self, name: str) -> dict[str, hm.FewShotClassifier]:
+    def _trained(self, name: str) -> tuple[dict[str, hm.FewShotClassifier], bool]:
+        """A classifier for each way of training, and whether `train` keeps its trained head by default."""
         files = Photos.open(self.data, name, "validation").files
         images = hm.ImageSet.from_arrays(files, [file.parent.name for file in files])
-        models = {method: hm.train(images, self.model, method=method, device="cpu") for method in TRAININGS}
-        return {method: hm.FewShotClassifier(model, device="cpu") for method, model in models.items()}
+        train = partial(hm.train, images, self.model, device="cpu")
+        kept = "untrained" not in (default := train()).history["validation"]
+        # Naming the head makes `train` return it even where validation shows no gain.
+        models = {
+            "hypermix": default if kept else train(head="residual"),
+            "plain": train(head="residual", method="plain"),
+        }
+        classifiers = {method: hm.FewShotClassifier(model, device="cpu") for method, model in models.items()}
+        return {"untrained": self.classifier} | classifiers, kept
 
     def _ours(self, photos: Photos, x: np.ndarray, task: Task) -> Metrics:
         classifier, known = self.classifier, task.truth >= 0

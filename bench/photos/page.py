@@ -180,14 +180,18 @@ def _training(part: dict) -> str:
     cells = {title: _pair(method) for method, title in _TRAININGS.items()}
     cells |= {
         "HyperMix's lead over no training": _lead("untrained"),
-        "The mixes' share of it": _lead("plain"),
+        "Its lead from the mixes": _lead("plain"),
     }
     rows = (
         [name, shots, *(cell(groups[name]) for cell in cells.values())]
         for name in [*part["photos"], "mean"]
         for shots, groups in part["figures"].items()
     )
-    return f"{_source(part)}\n\n{_table(['Error / AUROC', 'Shots', *cells], rows)}"
+    kept = ", ".join(f"{name}: {'yes' if kept else 'no'}" for name, kept in part["kept"].items())
+    table = _table(["Error / AUROC", "Shots", *cells], rows)
+    return (
+        f"{_source(part)}\n\n{table}\n\nDoes `train` keep the HyperMix head by default? {kept.capitalize()}."
+    )
 
 
 def _speed(rows: dict) -> str:
