@@ -12,7 +12,7 @@ from hypermix_fast.engines.onnx import folder as files
 from hypermix_fast.engines.onnx.runtime import Graph
 from hypermix_fast.engines.onnx.scorer import EpisodeScorer
 from hypermix_fast.engines.torch_engine import TorchEngine
-from hypermix_fast.prediction.classifier import FewShotClassifier
+from hypermix_fast.prediction.support import Support
 
 FEATURE_LIMITS = {"fp32": 1e-3, "fp16": 3e-2, "int8": 0.5}
 DRIFT_LIMIT = 0.4
@@ -57,10 +57,10 @@ def check_export(scorer: EpisodeScorer, reference: TorchEngine, images: Pixels, 
     return Errors(error, drift, head)
 
 
-def check_classifier(graph: Graph, classifier: FewShotClassifier, images: Pixels) -> None:
+def check_classifier(graph: Graph, support: Support, images: Pixels) -> None:
     """The single file must score as the classifier that it was made from."""
     (got,) = graph.run({"images": images[:3]}, ["score"])
-    wanted = np.array([prediction.score for prediction in classifier.predict(images[:3])])
+    wanted, _ = support.answer(support.engine.embed(images[:3], early=True))
     error = float(np.abs(got - wanted).max() / np.abs(wanted).max(initial=1))
     _within(error, _CLASSIFIER_LIMIT, f"the scores of {files.CLASSIFIER} are off by", "of the largest")
 

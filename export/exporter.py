@@ -1,6 +1,7 @@
 """Exporting a model to a folder of ONNX graphs."""
 
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +20,22 @@ from hypermix_fast.engines.onnx import folder as files
 from hypermix_fast.engines.onnx.runtime import choose_runtime
 from hypermix_fast.engines.onnx.scorer import EpisodeScorer
 from hypermix_fast.export.attention import with_fused_attention
-from hypermix_fast.export.baking import bake
+from hypermix_fast.export.carrying import carried, without_folders
 from hypermix_fast.export.checking import check_classifier, check_export
 from hypermix_fast.export.fp16 import to_fp16
 from hypermix_fast.export.int8 import to_int8
 from hypermix_fast.export.int8_tokens import tokens_to_int8
 from hypermix_fast.export.report import ExportReport
-from hypermix_fast.export.samples import calibration_images, check_images
+from hypermix_fast.export.samples import calibration_images, check_images, photos_of
 from hypermix_fast.export.simplifying import simplify
 from hypermix_fast.export.source import check_no_weights_are_lost, check_support, open_source
 from hypermix_fast.export.static_shapes import with_static_shapes
 from hypermix_fast.export.tracing import OPSET, trace_model
 from hypermix_fast.export.winograd import with_winograd
-from hypermix_fast.models.config import header
+from hypermix_fast.models.config import header, read_config
 from hypermix_fast.models.hypermix import HyperMix, describe
 from hypermix_fast.prediction.classifier import FewShotClassifier
+from hypermix_fast.prediction.saving import write_state
 from hypermix_fast.prediction.threshold import check_threshold_options
 
 
@@ -45,6 +47,8 @@ def export_onnx(
     image_size: int | None = None,
     calibrate: DataSource | None = None,
     support: DataSource | None = None,
+    unknown: Any = None,
+    adapt: bool | None = None,
     keep: float | None = None,
     threshold: float | None = None,
     device: str = "auto",
@@ -55,13 +59,15 @@ def export_onnx(
 
     Args:
         model: A saved folder, a name such as "timm:NAME" or "hf:NAME", a `HyperMix`, a `Backbone`, or another
-            module. A fitted or saved `FewShotClassifier` also gives classifier.onnx, with its own threshold.
+            module. A fitted or saved `FewShotClassifier` also gives classifier.onnx, in any precision.
         out: The folder to write.
         precision: The backbone's: "fp32", "fp16" (for GPUs) or "int8" (for CPUs). The head stays in fp32.
         image_size: The side of the images, if not the model's own. A bare module needs it.
         calibrate: Images like the ones that an int8 export will see, as any kind of data. The default is
-            `support`.
+            `support`, or a classifier's own photos.
         support: Labelled images, as any kind of data. They add classifier.onnx, from images to labels.
+        unknown: Images of none of the classes of `support`. Images like them then score lower.
+        adapt: Whether to adapt to `support`, as in `FewShotClassifier.fit`.
         keep: The share of known images that the classifier's threshold keeps. The default is 0.9.
         threshold: The lowest score that counts as known, in place of `keep`.
         device: Where ONNX Runtime runs the check: "auto", "cpu", "cuda" or "cuda:N".
@@ -71,16 +77,17 @@ def export_onnx(
     start = time.perf_counter()
     with claim(out) as output:
         output.check((CONFIG, files.BACKBONE), overwrite=overwrite)
-        _check_options(precision, device, calibrate, support, keep, threshold)
+        unknown = list(unknown) if isinstance(unknown, Iterator) else unknown  # It may be read twice.
+        options: dict[str, Any] = {"unknown": unknown, "adapt": adapt, "keep": keep, "threshold": threshold}
+        _check_options(precision, device, calibrate, support, options)
         examples = None if support is None else open_support(support)
-        reference, classifier = open_source(model, image_size, precision, refit=examples is not None)
+        reference, classifier = open_source(model, image_size, refit=examples is not None)
         check_no_weights_are_lost(output.folder, model, reference)
         if examples is not None:
-            check_support(reference, examples, keep, threshold)
+            check_support(reference, examples, options)
         if precision == "int8":
-            calibration, images = calibration_images(
-                examples if calibrate is None else calibrate, reference.resize
-            )
+            typical = _typical_images(calibrate, examples, classifier)
+            calibration, images = calibration_images(typical, reference.resize)
         else:
             calibration, images = None, check_images(reference.image_size)
         expected = reference.embed(images, early=True)
@@ -89,23 +96,23 @@ def export_onnx(
         note("Tracing the model", progress)
         graphs = trace_model(own := reference.model())
         graphs |= _backbones(graphs[files.BACKBONE], precision, calibration, progress)
-        config = _config(own, precision)
         with output.replace(last=CONFIG) as scratch:
-            _write(scratch, graphs, config)
+            _write(scratch, graphs, _config(own, precision))
             note("Checking it against torch", progress)
             scorer = EpisodeScorer(scratch, device=device, exact=precision == "fp32")
             errors = check_export(scorer, reference, images, expected)
             if examples is not None:
-                classifier = FewShotClassifier(scorer, progress=progress)
-                classifier.fit(examples, adapt=False, keep=keep, threshold=threshold)
+                classifier = FewShotClassifier(scorer, progress=progress).fit(examples, **options)
             if classifier is not None:
-                _write(scratch, {files.CLASSIFIER: bake(graphs, classifier)}, config)
-                check_classifier(scorer.runtime.open(scratch / files.CLASSIFIER), classifier, images)
+                state = without_folders(carried(classifier._state, scorer))
+                write_state(scratch, state, single_file=True)
+                check_classifier(scorer.runtime.open(scratch / files.CLASSIFIER), state.support, images)
+            sizes = {name: file["bytes"] for name, file in read_config(scratch, "export")["files"].items()}
     return ExportReport(
         folder=str(output.folder),
         precision=precision,
         engine=scorer.name,
-        files={name: record["bytes"] for name, record in config["files"].items()},
+        files=sizes,
         checked_images=len(images),
         feature_error=errors.features,
         drift=errors.drift,
@@ -120,22 +127,23 @@ def export_onnx(
 
 
 def _check_options(
-    precision: str,
-    device: str,
-    calibrate: object,
-    support: object,
-    keep: float | None,
-    threshold: float | None,
+    precision: str, device: str, calibrate: object, support: object, options: dict[str, Any]
 ) -> None:
     check_choice("precision", precision, files.PRECISIONS)
     choose_runtime(device, precision)
     if precision != "int8" and calibrate is not None:
         raise InputError(f"only int8 is calibrated, and the precision is {precision}")
-    if precision == "int8" and calibrate is None and support is None:
+    if support is None and (given := [name for name, value in options.items() if value is not None]):
+        raise InputError(f"--{given[0]} is for fitting a classifier: pass --support DIR too")
+    check_threshold_options(options["keep"], options["threshold"])
+
+
+def _typical_images(calibrate: Any, examples: Any, classifier: FewShotClassifier | None) -> Any:
+    if calibrate is not None or examples is not None:
+        return examples if calibrate is None else calibrate
+    if classifier is None:
         raise InputError("int8 needs images like the ones that it will see: pass --calibrate DATA")
-    if support is None and (keep, threshold) != (None, None):
-        raise InputError("a threshold belongs to a classifier: pass --support DIR too")
-    check_threshold_options(keep, threshold)
+    return photos_of(classifier)
 
 
 def _backbones(

@@ -6,7 +6,7 @@ Both kinds are laid out as [tokens, B, D], so that attention can read its heads 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import isqrt
 from typing import Any, NamedTuple
 
@@ -55,6 +55,7 @@ class _Seen:
     count: int = 0
     total: Any = 0
     products: Any = 0
+    rows: list[Array] = field(default_factory=list)  # A few of the tokens themselves.
 
     def add(self, rows: Array) -> None:
         self.low, self.high = np.minimum(self.low, rows.min(0)), np.maximum(self.high, rows.max(0))
@@ -62,6 +63,7 @@ class _Seen:
         self.count += len(sample)
         self.total += sample.sum(0)
         self.products += sample.T @ sample
+        self.rows.append(sample[::13].copy())
 
 
 def tokens_to_int8(model: ModelProto, images: Pixels, advance: Callable[[int], None]) -> ModelProto | None:
@@ -161,8 +163,10 @@ class _Rewriter(Editor):
         mean = seen.total / seen.count
         covariance = (seen.products / seen.count - np.outer(mean, mean))[np.ix_(order, order)]
         integers, scales = round_weights(weight[order] * steps[:, None], covariance / np.outer(steps, steps))
-        # The bias makes the result exact for the mean input.
-        bias = bias + mean @ weight - (mean[order] - centre) / steps @ integers * scales
+        # The bias cancels the mean error, from rounding the weights and from rounding the inputs.
+        rows = (np.vstack(seen.rows)[:, order] - centre) / steps
+        rounded_mean = (mean[order] - centre) / steps + (np.rint(rows) - rows).mean(0)
+        bias = bias + mean @ weight - rounded_mean @ integers * scales
         constants = integers, np.float32(1), scales, np.uint8(_MIDDLE), "", bias.astype(np.float32)
         return self.add("MatMulIntegerToFloat", value, *constants, domain=DOMAIN)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sized
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import Resize, each_image, open_split, read_images, synthetic_images
 from hypermix_fast.data.images.pixels import Pixels
 from hypermix_fast.data.images.reading import is_path
+from hypermix_fast.prediction.classifier import FewShotClassifier
 
 CALIBRATION_IMAGES = 128
 HELD_OUT_IMAGES = 32
@@ -18,6 +20,18 @@ MIN_IMAGES = 8
 
 def check_images(size: int) -> Pixels:
     return synthetic_images(5, 1).load_all(size)
+
+
+def photos_of(classifier: FewShotClassifier) -> list[Path]:
+    """A classifier's own photos, negatives included, as far as they are still where they were."""
+    names = classifier.names + (classifier.negatives.names if classifier.negatives else [])
+    found = [path for path in map(Path, names) if path.is_absolute() and path.is_file()]
+    if len(found) < max(MIN_IMAGES, len(names) / 2):
+        raise InputError(
+            f"int8 is calibrated on photos, and {len(found):,} of this classifier's {len(names):,} are files "
+            "that still exist: pass --calibrate DATA, with images like the ones that it will see"
+        )
+    return found
 
 
 def calibration_images(data: Any, resize: int | Resize) -> tuple[Pixels, Pixels]:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ MAX_BYTES = 2_000_000_000  # An ONNX file holds 2 GiB at most.
 
 
 def open_source(
-    model: ModelSource, image_size: int | None, precision: str, *, refit: bool
+    model: ModelSource, image_size: int | None, *, refit: bool
 ) -> tuple[TorchEngine, FewShotClassifier | None]:
     """An engine with its own float32 copy of the model on the CPU, and the classifier to bake in, if any."""
     if is_export(model):
@@ -39,9 +40,9 @@ def open_source(
     classifier = (
         model if isinstance(model, FewShotClassifier) else FewShotClassifier.load(str(model), device="cpu")
     )
-    if precision != "fp32" or classifier.engine.image_size != engine.image_size:
+    if classifier.engine.image_size != engine.image_size:
         raise InputError(
-            f"this classifier's threshold holds only in fp32 at {classifier.engine.image_size} px: "
+            f"this classifier's features hold only at {classifier.engine.image_size} px: "
             "pass --support to fit it again"
         )
     return engine, classifier
@@ -73,7 +74,7 @@ def check_no_weights_are_lost(out: Path, model: ModelSource, engine: TorchEngine
     )
 
 
-def check_support(engine: TorchEngine, images: ImageSet, keep: float | None, threshold: float | None) -> None:
+def check_support(engine: TorchEngine, images: ImageSet, options: dict[str, Any]) -> None:
     """Fit a very small support set in torch, which raises if it cannot give a threshold or a classifier."""
     if len(images.classes) == 1 or np.bincount(images.labels).max() < MIN_SHOTS:
-        FewShotClassifier(engine).fit(images, keep=keep, threshold=threshold)
+        FewShotClassifier(engine).fit(images, **options)

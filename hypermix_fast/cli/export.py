@@ -20,6 +20,12 @@ def export(
         str | None,
         Option(metavar="DATA", help="Labelled images: also write classifier.onnx for their classes."),
     ] = None,
+    unknown: Annotated[
+        str | None, Option(metavar="DIR", help="Images of none of those classes, which it learns to reject.")
+    ] = None,
+    adapt: Annotated[
+        bool | None, Option(help="Adapt to the support set. Default: yes, unless --threshold is unadapted.")
+    ] = None,
     keep: Annotated[
         float | None, Option(help="The share of known images that the classifier keeps. Default: 0.9.")
     ] = None,
@@ -29,8 +35,9 @@ def export(
     as_json: Json = False,
     device: Device = "auto",
 ) -> None:
-    """Write a model as ONNX, and check it against torch."""
+    """Write a model or a classifier as ONNX, and check it against torch."""
     options = given(precision=precision, calibrate=calibrate, support=support, keep=keep, threshold=threshold)
+    options |= given(unknown=unknown, adapt=adapt)
     report = hm.export_onnx(
         model, out, image_size=image_size, overwrite=overwrite, device=device, progress=True, **options
     )

@@ -20,7 +20,7 @@ MARGIN = 0.2  # A negative lowers the score once its cosine comes this near to t
 _BETWEEN = 0.25  # This share of a class's offset from the other classes is treated as noise too.
 _RIDGE = 0.5  # added to the scatter of the noise, in units of one photo's variance
 _DOUBT = 4  # The early features get half of their weight when there are this many more photos than classes.
-_TINY = 1e-8
+TINY = 1e-8
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +77,7 @@ def largest(values: Floats, count: int) -> Floats:
 
 
 def unit(rows: Floats) -> Floats:
-    return np.asarray(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), _TINY))
+    return np.asarray(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), TINY))
 
 
 def _unit_parts(rows: Floats, widths: Sequence[int]) -> list[Floats]:
@@ -113,7 +113,7 @@ def _spread(rows: Floats, labels: Indices) -> tuple[float, float]:
     if ways in (1, count):
         return 1.0, 0.0
     means = _class_means(rows, labels)[labels]
-    within = float(np.square(rows - means).sum()) / (count - ways) + _TINY
+    within = float(np.square(rows - means).sum()) / (count - ways) + TINY
     among = float(np.square(means - rows.mean(0)).sum()) / (ways - 1)
     between = max(among - within, 0.0) * ways / count
     return within, between / (between + within)
@@ -122,8 +122,8 @@ def _spread(rows: Floats, labels: Indices) -> tuple[float, float]:
 def _whitening_basis(rows: Floats, means: Floats, labels: Indices) -> Floats:
     """B such that I - B.T @ B is (I + scatter / ridge) ** -0.5, from the smaller of the two Gram matrices."""
     noise = rows - means[labels] + _BETWEEN * (means[labels] - rows.mean(0))
-    freedom = max(len(rows) - len(means) + _BETWEEN**2 * (len(means) - 1), _TINY)
-    noise /= float(np.sqrt(_RIDGE * np.square(noise).sum() / freedom + _TINY))
+    freedom = max(len(rows) - len(means) + _BETWEEN**2 * (len(means) - 1), TINY)
+    noise /= float(np.sqrt(_RIDGE * np.square(noise).sum() / freedom + TINY))
     wide = len(rows) < rows.shape[1]
     values, vectors = np.linalg.eigh(noise @ noise.T if wide else noise.T @ noise)
     values = values.clip(0)

@@ -4,6 +4,7 @@ import json
 import zipfile
 from contextlib import nullcontext
 from dataclasses import fields
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from hypermix_fast.common.files import StrPath
 from hypermix_fast.common.outputs import CONFIG, EXAMPLES, Output, claim
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.data.images.reading import is_path
+from hypermix_fast.engines.engine import is_export
+from hypermix_fast.engines.onnx import folder as files
 from hypermix_fast.engines.protocol import Engine
 from hypermix_fast.models.config import check_header, header
 from hypermix_fast.prediction.adaptation import Adaptation
@@ -34,33 +37,48 @@ def is_saved_classifier(model: object) -> bool:
 
 
 def write_classifier(folder: StrPath | Output, state: State, overwrite: bool) -> None:
+    """On an export this also writes classifier.onnx. Without onnx it cannot, so it refuses to drop one."""
+    engine = state.support.engine
+    single_file = is_export(engine) and find_spec("onnx") is not None
+    with nullcontext(folder) if isinstance(folder, Output) else claim(folder) as output:
+        output.check((CONFIG, EXAMPLES), overwrite=overwrite)
+        if is_export(engine) and not single_file and (output.folder / files.CLASSIFIER).exists():
+            raise InputError(f"rewriting {output.folder / files.CLASSIFIER} needs onnx: pip install onnx")
+        with output.replace(last=EXAMPLES) as scratch:
+            # The model is copied, as a path or a timm name could mean other weights later, or none.
+            engine.copy_model(scratch)
+            write_state(scratch, state, single_file)
+
+
+def write_state(folder: Path, state: State, single_file: bool) -> None:
+    """Write classifier.npz, and perhaps classifier.onnx, beside the files of the state's model."""
     engine, lesson, (value, source, origin) = state.support.engine, state.lesson, state.threshold
     names, arrays = _pack(lesson.examples, "")
     config = header("classifier") | {"classes": lesson.examples.classes, "names": names}
     config |= {"image_size": engine.image_size, "score": state.support.score, "keep": lesson.keep}
     config |= {"threshold": value, "threshold_source": source, "threshold_origin": origin}
     config |= {"adapt": lesson.adapt, "temperature": state.support.temperature}
+    config["backbone"] = _backbone_file(engine)
     if lesson.negatives:
         config["negative_names"], more = _pack(lesson.negatives, "negative_")
         arrays |= more
     if isinstance(state.support, AdaptedSupport):
         # The fitted arrays are saved, so that no later change to the fitting can change this file's answers.
         arrays |= {f"adapted_{name}": array for name, array in vars(state.support.adaptation).items()}
-    with nullcontext(folder) if isinstance(folder, Output) else claim(folder) as output:
-        output.check((CONFIG, EXAMPLES), overwrite=overwrite)
-        probes = _probe_features(engine)
-        with output.replace(last=EXAMPLES) as scratch:
-            # The model is copied, as a path or a timm name could mean other weights later, or none.
-            engine.copy_model(scratch)
-            np.savez(
-                scratch / EXAMPLES,
-                config=np.frombuffer(json.dumps(config | {"arrays": list(arrays)}).encode(), np.uint8),
-                counted=state.counted,
-                calibrated_on=lesson.calibrated_on,
-                probe_features=probes,
-                probe_logits=_probe_logits(engine, probes, lesson.examples.features),
-                **arrays,
-            )
+    probes = _probe_features(engine)
+    np.savez(
+        folder / EXAMPLES,
+        config=np.frombuffer(json.dumps(config | {"arrays": list(arrays)}).encode(), np.uint8),
+        counted=state.counted,
+        calibrated_on=lesson.calibrated_on,
+        probe_features=probes,
+        probe_logits=_probe_logits(engine, probes, lesson.examples.features),
+        **arrays,
+    )
+    if single_file:
+        from hypermix_fast.prediction.baking import write_single_file
+
+        write_single_file(folder, state)
 
 
 def read_classifier(folder: StrPath) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -88,8 +106,10 @@ def read_classifier(folder: StrPath) -> tuple[dict[str, Any], dict[str, Any]]:
 def restore_state(engine: Engine, config: dict[str, Any], arrays: dict[str, Any], folder: StrPath) -> State:
     """Rebuild what was saved, once `engine` has computed what the saved model did. An fp32 export passes."""
     features, probes = arrays["features"], arrays["probe_features"]
+    # In int8 or fp16, one graph can round quite differently on another machine, so its checksum comes first.
+    same_file = config.get("backbone") and config["backbone"] == _backbone_file(engine)
     if not (
-        _close(_probe_features(engine), probes)
+        (same_file or _close(_probe_features(engine), probes))
         and features.shape[1] in (engine.dim, engine.dim + engine.early_dim)
         and _close(_probe_logits(engine, probes, features), arrays["probe_logits"])
     ):
@@ -146,6 +166,11 @@ def _unpack(config: dict[str, Any], arrays: dict[str, Any], prefix: str, classes
         [str(Path.home() / name) if inside else name for name, inside in pairs],
         hashes,
     )
+
+
+def _backbone_file(engine: Any) -> Any:
+    """The size and checksum of an export's backbone, or None for any other engine."""
+    return engine.config["files"][files.BACKBONE] if is_export(engine) else None
 
 
 def _probe_features(engine: Engine) -> Floats:

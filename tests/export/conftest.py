@@ -30,6 +30,13 @@ def timm(name, **options):
     return backbone.with_options(**options)
 
 
+def vit():
+    """Four blocks, so that it has early features, and blocks before the last that compute every token."""
+    backbone = open_named("timm:test_vit", 64, pretrained=False)
+    backbone.network.blocks = backbone.network.blocks[:4]
+    return HyperMix(backbone.with_options(mirror=True), "cosine")
+
+
 def own():
     network = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 12))
     model = HyperMix(Backbone(network, 8), "finetune")
@@ -55,7 +62,7 @@ MODELS = {
     "early": lambda: HyperMix(resnet12("early", 32, mirror=True), "cosine"),
     "resnet": lambda: HyperMix(timm("test_resnet", stages=3), "protonet"),
     "convnext": lambda: HyperMix(timm("test_convnext", stages=3), "residual"),
-    "vit": lambda: HyperMix(timm("test_vit", mirror=True), "cosine"),
+    "vit": vit,
     "own": own,
 }
 

@@ -2,6 +2,9 @@
 
 import json
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -16,8 +19,8 @@ from hypermix_fast.common.errors import InputError
 from hypermix_fast.data import RESIZE_RULE, Resize, read_image, synthetic_images, write_class_folders
 from hypermix_fast.data.images.resizing import CROP_RULE
 from hypermix_fast.export import exporter
+from hypermix_fast.prediction import saving
 from hypermix_fast.prediction.classifier import FewShotClassifier
-from tests import tiny
 
 
 @pytest.fixture(scope="module")
@@ -40,11 +43,27 @@ def documented_prepare():
     return names["prepare"]
 
 
-def run(model, paths):
+def run(model, paths, outputs=("label", "score", "best")):
     session = ort.InferenceSession(model, None, ["CPUExecutionProvider"])
     metadata = session.get_modelmeta().custom_metadata_map
     images = [documented_prepare()(path, int(metadata["image_size"]), metadata["resize"]) for path in paths]
-    return metadata, *session.run(["label", "score", "best"], {"images": np.stack(images)})
+    return metadata, *session.run(list(outputs), {"images": np.stack(images)})
+
+
+def assert_same_answers(folder, classifier, paths):
+    onnx.checker.check_model(folder / "classifier.onnx", full_check=True)
+    outputs = "label", "score", "best", "probabilities"
+    metadata, labels, scores, best, shares = run((folder / "classifier.onnx").read_bytes(), paths, outputs)
+    wanted, classes = classifier.predict(paths), json.loads(metadata["classes"])
+    assert (classes, metadata["score"]) == (classifier.classes, classifier.score)
+    assert float(metadata["threshold"]) == pytest.approx(classifier.threshold, abs=1e-3)
+    # Adapted scores are on a scale of 100.
+    tolerance = 0.02 if classifier.score == "adapted" else 2e-3
+    np.testing.assert_allclose(scores, [item.score for item in wanted], atol=tolerance, rtol=1e-3)
+    np.testing.assert_allclose(shares, classifier.predict_proba(paths), atol=5e-3)
+    assert [classes[row] for row in best] == [item.best for item in wanted]
+    assert [None if row == -1 else classes[row] for row in labels] == [item.label for item in wanted]
+    return labels
 
 
 @pytest.mark.parametrize(
@@ -78,22 +97,28 @@ def test_the_documented_snippet_gives_the_librarys_pixels(tmp_path, suffix, mode
 
 
 @pytest.mark.parametrize(
-    ("name", "precision"), [("average", "fp32"), ("average", "int8"), ("vit", "fp16"), ("max", "fp32")]
+    ("name", "precision", "adapt", "score"),
+    [
+        ("average", "fp32", None, "adapted"),
+        ("average", "int8", False, "top_logit"),
+        ("vit", "fp16", None, "adapted"),
+        ("vit", "int8", None, "adapted"),
+        ("max", "fp32", None, "log_odds"),
+    ],
 )
-def test_the_single_file_answers_as_the_classifier_does(exports, photos, tmp_path, name, precision):
+def test_the_single_file_answers_as_the_classifier_does(
+    exports, photos, tmp_path, name, precision, adapt, score
+):
     support, paths = photos
-    report = exports.export(name, tmp_path, precision=precision, support=support, keep=0.7, device="cpu")
-    onnx.checker.check_model(tmp_path / "classifier.onnx", full_check=True)
-    metadata, labels, scores, best = run((tmp_path / "classifier.onnx").read_bytes(), paths)
-    classifier = FewShotClassifier(tmp_path, device="cpu").fit(support, adapt=False, keep=0.7)
-    wanted, classes = classifier.predict(paths), json.loads(metadata["classes"])
-
-    assert classes == report.classes == classifier.classes and 'écrou "M6"' in classes
-    assert float(metadata["threshold"]) == report.threshold == pytest.approx(classifier.threshold, abs=1e-3)
-    np.testing.assert_allclose(scores, [item.score for item in wanted], atol=2e-3, rtol=1e-3)
-    assert [classes[row] for row in best] == [item.best for item in wanted]
-    assert [None if row == -1 else classes[row] for row in labels] == [item.label for item in wanted]
+    options = {"keep": 0.7, "adapt": adapt, "unknown": paths[:2] if score == "adapted" else None}
+    report = exports.export(name, tmp_path, precision=precision, support=support, device="cpu", **options)
+    classifier = FewShotClassifier(tmp_path, device="cpu").fit(support, **options)
+    labels = assert_same_answers(tmp_path, classifier, paths)
+    assert_same_answers(tmp_path, FewShotClassifier.load(tmp_path, device="cpu"), paths)
+    assert report.classes == classifier.classes and 'écrou "M6"' in report.classes
+    assert (classifier.score, report.threshold) == (score, pytest.approx(classifier.threshold, abs=1e-3))
     assert -1 in labels and labels.max() >= 0
+    assert support.parent.name.encode() not in (tmp_path / "classifier.npz").read_bytes()
 
 
 def test_one_class_and_a_threshold_that_float32_cannot_hold(exports, photos, tmp_path):
@@ -125,25 +150,51 @@ def test_a_support_set_too_small_for_a_threshold_is_refused_before_tracing(expor
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("saved", [True, False])
-def test_a_fitted_classifier_is_baked_as_it_is(exports, photos, tmp_path, saved):
+@pytest.mark.parametrize(("name", "adapt", "saved"), [("vit", True, False), ("average", False, True)])
+def test_a_fitted_classifier_is_baked_as_it_is(exports, photos, tmp_path, name, adapt, saved):
     support, paths = photos
-    classifier = FewShotClassifier(exports.model("average"), device="cpu").fit(support)
-    classifier.add(paths[:3], "added").set_threshold(1.5)
-    classifier.save(tmp_path / "saved")
-    source = tmp_path / "saved" if saved else classifier
-    for options in ({"precision": "fp16"}, {"image_size": 24}):
-        with pytest.raises(InputError, match="fit it again"):
-            export_onnx(source, tmp_path / "onnx", **options)
-    exports.export("average", tmp_path / "onnx", source)
-    session = ort.InferenceSession(tmp_path / "onnx" / "classifier.onnx", None, ["CPUExecutionProvider"])
-    metadata, images = (
-        session.get_modelmeta().custom_metadata_map,
-        tiny.splits()["val"].load(range(9), tiny.SIZE),
-    )
-    assert (json.loads(metadata["classes"]), metadata["threshold"]) == (classifier.classes, "1.5")
-    (scores,) = session.run(["score"], {"images": images})
-    np.testing.assert_allclose(scores, [item.score for item in classifier.predict(images)], atol=2e-3)
+    classifier = FewShotClassifier(exports.model(name), device="cpu", precision="fp32")
+    classifier.fit(support, adapt=adapt, unknown=paths[-2:] if adapt else None)
+    source = classifier.add(paths[:3], "added").set_threshold(30 if adapt else 1.5)
+    if saved:
+        classifier.save(source := tmp_path / "saved")
+    with pytest.raises(InputError, match="fit it again"):
+        export_onnx(source, tmp_path / "onnx", image_size=32)
+    exports.export(name, tmp_path / "onnx", source)
+    assert_same_answers(tmp_path / "onnx", classifier, paths)
 
-    FewShotClassifier(tmp_path / "onnx").fit(support).save(tmp_path / "onnx", overwrite=True)
-    assert not (tmp_path / "onnx" / "classifier.onnx").exists()
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_classifier_whose_photos_have_moved(exports, photos, tmp_path, precision):
+    support, paths = shutil.copytree(photos[0], tmp_path / "support"), photos[1]
+    classifier = FewShotClassifier(exports.model("vit"), device="cpu", precision="fp32").fit(support)
+    exact = np.array([item.score for item in classifier.predict(paths)])
+    exports.export("vit", tmp_path / "before", classifier, precision=precision)
+    moved = support.rename(tmp_path / "moved")
+    if precision == "int8":
+        with pytest.raises(InputError, match="0 of this classifier's 15 are files that still exist"):
+            export_onnx(classifier, tmp_path / "after", precision=precision)
+    calibrate = moved if precision == "int8" else None
+    exports.export("vit", tmp_path / "after", classifier, precision=precision, calibrate=calibrate)
+    for folder in ("before", "after"):
+        metadata, _, scores, _ = run(tmp_path / folder / "classifier.onnx", paths)
+        assert (metadata["precision"], float(metadata["threshold"])) == (precision, classifier.threshold)
+        assert np.abs(scores - exact).mean() < 0.1 * exact.std()
+
+
+def test_classes_are_added_to_an_export_without_torch(exports, photos, tmp_path, monkeypatch):
+    support, paths = photos
+    exports.export("vit", tmp_path, precision="int8", support=support, unknown=paths[-2:])
+    script = (
+        "import sys; sys.modules['torch'] = None; from hypermix_fast import FewShotClassifier; "
+        "FewShotClassifier.load(sys.argv[1]).add(sys.argv[2:], 'added').save(sys.argv[1], overwrite=True)"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path, *paths[:3]], check=True)
+    wanted = FewShotClassifier(tmp_path).fit(support, unknown=paths[-2:]).add(paths[:3], "added")
+    assert_same_answers(tmp_path, wanted, paths)
+
+    monkeypatch.setattr(saving, "find_spec", lambda name: None)
+    with pytest.raises(InputError, match="pip install onnx"):
+        wanted.save(tmp_path, overwrite=True)
+    wanted.save(tmp_path / "elsewhere")
+    assert FewShotClassifier.load(tmp_path / "elsewhere").classes == wanted.classes

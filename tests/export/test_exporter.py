@@ -118,7 +118,7 @@ def test_an_export_over_a_saved_classifier_leaves_one_answer_and_loses_no_weight
     for saved in (model, exports.folder("average")):
         FewShotClassifier(saved).fit(old).save(out, overwrite=True)
         report = exports.export("average", out, model, **options)
-        assert files().keys() == {*report.files, "config.json", "notes.txt"}
+        assert files().keys() == {*report.files, "classifier.npz", "config.json", "notes.txt"}
         assert report.classes == options["support"].classes
 
 

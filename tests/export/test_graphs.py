@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from hypermix_fast.engines.onnx.scorer import EpisodeScorer
+from hypermix_fast.export.rounding import round_weights
 from tests.cuda_ops import CUDA_OPS
 
 CNNS = ("average", "max", "early", "resnet")
@@ -142,3 +143,37 @@ def test_int8_weights_cannot_saturate_16_bit_sums(exports):
     tensors = onnx.load(exports.folder("average", "int8") / "backbone.onnx").graph.initializer
     weights = [onnx.numpy_helper.to_array(t) for t in tensors if t.data_type == onnx.TensorProto.INT8]
     assert 2**14 < 2 * 255 * max(np.abs(weight.astype(int)).max() for weight in weights) < 2**15
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("fp32", 1e-3), ("fp16", 0.05), ("int8", 0.05)])
+def test_both_outputs_of_a_vit_keep_the_differences_between_images(exports, precision, limit):
+    model = exports.model("vit")
+    pixels = exports.pixels(model)[::3]
+    wanted = exact(model).backbone(torch.from_numpy(pixels), early=True).numpy()
+    for file in exports.folder("vit", precision).glob("backbone*.onnx"):
+        session = ort.InferenceSession(file, None, ["CPUExecutionProvider"])
+        assert [end.name for end in session.get_outputs()] == ["features", "early"]
+        for got, part in zip(session.run(None, {"images": pixels}), np.hsplit(wanted, 2), strict=True):
+            assert np.linalg.norm(got - part) < limit * np.linalg.norm(part - part.mean(0))
+
+
+def test_an_int8_vit_runs_in_integers_and_answers_each_image_alone(exports):
+    folder, pixels = exports.folder("vit", "int8"), exports.pixels(exports.model("vit"))[:11]
+    counts = Counter(node.op_type for node in onnx.load(folder / "backbone.onnx").graph.node)
+    assert (counts["MatMulIntegerToFloat"], counts["Erf"]) == (3 * 9 + 1, 1)
+    scorer = EpisodeScorer(folder)
+    alone = np.vstack([scorer.embed(image[None], early=True) for image in pixels])
+    np.testing.assert_allclose(scorer.embed(pixels, early=True), alone, atol=1e-5)
+
+
+@pytest.mark.parametrize("inputs", [1, 7, 150])
+def test_rounded_weights_cannot_saturate_and_beat_plain_rounding(inputs):
+    random = np.random.default_rng(inputs)
+    weight = random.normal(size=(inputs, 40)).astype(np.float32)
+    rows = 30 * random.normal(size=(500, 5)) @ random.normal(size=(5, inputs))
+    integers, scales = round_weights(weight, rows.T @ rows / len(rows))
+    for signed in (integers.astype(int), -integers.astype(int)):
+        assert 255 * np.add.reduceat(signed.clip(0), range(0, inputs, 2)).max() < 2**15
+    plain = np.rint(weight / scales)
+    ours, theirs = (np.linalg.norm(rows @ (part * scales - weight)) for part in (integers, plain))
+    assert ours <= theirs / (3 if inputs > 100 else 1)
