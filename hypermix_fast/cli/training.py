@@ -138,7 +138,8 @@ def _announce(model: "hm.HyperMix", out: Path) -> None:
     if os.environ.get("RANK", "0") != "0":
         return
     if reason := model.history["validation"].get("untrained"):
-        print(f"Saved {out}, without training a head: {reason}")
+        print(f"Saved {out}, without a trained head: {reason}.")
+        print("To keep the head anyway, as for a model that is meant for new classes, pass --head residual")
     elif best is None:
         print(f"Saved {out}, with no validation figures: the model has trained on nearly all of the classes")
     else:

@@ -93,5 +93,5 @@ class Adapter:
         name = description["name"]
         raise InputError(
             f"this model's backbone is your own {name}, and a saved folder holds no code: "
-            f"open it in Python with load(folder, network={name}(...))"
+            f"open it in Python with hm.load(folder, network={name}(...)), and pass that as the model"
         )

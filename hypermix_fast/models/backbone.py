@@ -136,6 +136,7 @@ class Backbone(nn.Module):
             raise InputError(f"images must have shape [B, H, W, 3], not {list(images.shape)}")
         pixels = images.to(self.mean.dtype)
         if images.is_floating_point() or images.dtype == torch.bool:
+            _refuse_normalised(pixels)
             # Each image decides for itself, so that no answer depends on the rest of the batch.
             in_unit_range = pixels.detach().amax((1, 2, 3), keepdim=True) <= UNIT_RANGE_LIMIT
             pixels = pixels * torch.where(in_unit_range, 255, 1)
@@ -241,6 +242,19 @@ def at_usual_size(build: Callable[[int], Backbone], own_size: int, image_size: i
         with suppress(InputError):
             return build(USUAL_SIZE)
     return build(own_size if image_size is None else _square(image_size).size)
+
+
+def _refuse_normalised(pixels: Tensor) -> None:
+    """Only where it is free: a GPU would have to be waited for, and a tracer cannot branch on values."""
+    if not pixels.is_cpu or torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return
+    low, high = pixels.detach().flatten(1).aminmax(dim=1)
+    # Added noise can take a pixel a little below 0.
+    if ((low < -0.5) & (high < 10)).any():
+        raise InputError(
+            "these images have negative values, so they seem to be normalised already. Give pixels in 0..255 "
+            "or 0..1, or pass normalised images [B, 3, H, W] to backbone.features"
+        )
 
 
 def _square(size: Any) -> Resize:

@@ -16,6 +16,7 @@ from hypermix_fast.models.adapter import Adapter
 from hypermix_fast.models.backbone import Backbone, TooManyStages, in_fast_layout
 from hypermix_fast.models.config import SOURCES, is_source_name, read_config
 from hypermix_fast.models.copies import own_copy
+from hypermix_fast.models.foreign import read_resnet12
 from hypermix_fast.models.heads import HEADS, HeadSource, head_name, make_head
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.resnet12 import ResNet12Adapter, adapter_for
@@ -36,8 +37,8 @@ def load(
     They are copied, and the copies get the saved weights.
 
     Args:
-        source: A saved folder, or a name such as "timm:NAME" or "hf:NAME", which gives that pretrained
-            backbone with cosine prototypes.
+        source: A saved folder. Or "timm:NAME", "hf:NAME", or an RFS, SKD or FEAT file, which give that
+            pretrained backbone with cosine prototypes.
         image_size: The side of the images, if not the model's own.
         network: A new instance of your own network, if the model was trained on one.
         adapter: An instance of your own `Adapter`, if the model's backbone had one.
@@ -49,11 +50,10 @@ def load(
         raise InputError(f"load takes a folder or a name such as timm:NAME, not a {type(source).__name__}")
     # Building a network draws random weights, which must not move the caller's random state.
     with torch.random.fork_rng(devices=[]):
-        if is_source_name(source):
+        if is_source_name(source) or Path(source).is_file():
             if any(part is not None for part in (network, adapter, head)):
                 raise InputError(f"network, adapter and head are for saved folders, and {source} is not one")
-            backbone = _source_module(str(source).partition(":")[0]).open_named(str(source), image_size)
-            return HyperMix(in_fast_layout(backbone), "cosine").eval()
+            return HyperMix(in_fast_layout(_pretrained(str(source), image_size)), "cosine").eval()
         folder = Path(source)
         config = read_config(folder, "model")
         tensors, saved = read_tensors(folder / WEIGHTS, "model")
@@ -70,6 +70,13 @@ def load(
         return model.resize(image_size).eval()
 
 
+def _pretrained(source: str, image_size: int | None) -> Backbone:
+    if not is_source_name(source):
+        return read_resnet12(Path(source), image_size)
+    backbone: Backbone = _source_module(source.partition(":")[0]).open_named(source, image_size)
+    return backbone
+
+
 def _source_module(prefix: str) -> Any:
     return import_module(f"{__package__}.{SOURCES[prefix]}")
 
@@ -78,7 +85,7 @@ def _saved_head(name: str, given: HeadSource | None) -> HeadSource:
     if given is None and name not in HEADS:
         raise InputError(
             f"this model's head is your own {name}, and a saved folder holds no code: "
-            f"open it in Python with load(folder, head={name})"
+            f"open it in Python with hm.load(folder, head={name}), and pass that as the model"
         )
     if given is not None and name in HEADS and head_name(given) != head_name(name):
         raise InputError(f"this model has the built-in {name} head: open it without head=")
@@ -108,7 +115,7 @@ def _saved_adapter(description: dict[str, Any], network: nn.Module | None, ignor
     if name := description.get("adapter"):
         raise InputError(
             f"this model's backbone has your own {name}, and a saved folder holds no code: "
-            f"open it in Python with load(folder, adapter={name}(), network=...)"
+            f"open it in Python with hm.load(folder, adapter={name}(), network=...), and use that as the model"
         )
     if kind in SOURCES:
         adapter: Adapter = _source_module(kind).ADAPTER(description)

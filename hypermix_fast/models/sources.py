@@ -12,7 +12,6 @@ from hypermix_fast.data.images.reading import is_path
 from hypermix_fast.models.backbone import USUAL_SIZE, Backbone, in_fast_layout, resnet12_backbone
 from hypermix_fast.models.config import is_source_name, read_config
 from hypermix_fast.models.copies import own_copy
-from hypermix_fast.models.foreign import read_resnet12
 from hypermix_fast.models.heads import UNTRAINED_HEADS, Head, HeadSource, make_head
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.resnet12 import ResNet12
@@ -60,10 +59,8 @@ def _open(source: Any, image_size: int | None, data_size: int | None) -> HyperMi
         raise InputError(
             f"a {type(source).__name__} is not a model: give a model folder, timm:NAME, hf:NAME or a network"
         )
-    if is_source_name(source) or Path(source).is_dir():
+    if is_source_name(source) or Path(source).exists():
         return load(source, image_size=image_size)
-    if Path(source).is_file():
-        return HyperMix(in_fast_layout(read_resnet12(Path(source), image_size)), "cosine")
     raise InputError(f"no such model: {source}. Give {_PATHS_AND_NAMES}")
 
 

@@ -52,15 +52,19 @@ class BaseData:
         assert self.val
         return self.embed(self.val)
 
-    def embed(self, images: ImageSet, precision: str = "fp32") -> Floats:
+    def embed(self, images: ImageSet, precision: str = "fp32", early: bool = False) -> Floats:
         engine = self._engine(precision)
-        features = embed_images(engine, images, progress=self.progress, early=self._as_predict)
-        return np.ascontiguousarray(features[:, : engine.dim])
+        features = embed_images(engine, images, progress=self.progress, early=early or self._as_predict)
+        return features if early else np.ascontiguousarray(features[:, : engine.dim])
 
-    def embed_and_hash(self, images: ImageSet, precision: str = "fp32") -> tuple[Floats, Hashes]:
+    def embed_and_hash(
+        self, images: ImageSet, precision: str = "fp32", early: bool = False
+    ) -> tuple[Floats, Hashes]:
         engine = self._engine(precision)
-        features, hashes = embed_and_hash(engine, images, progress=self.progress, early=self._as_predict)
-        return np.ascontiguousarray(features[:, : engine.dim]), hashes
+        features, hashes = embed_and_hash(
+            engine, images, progress=self.progress, early=early or self._as_predict
+        )
+        return features if early else np.ascontiguousarray(features[:, : engine.dim]), hashes
 
     def _engine(self, precision: str) -> TorchEngine:
         head, device = CosineHead(self.backbone.widths), self.backbone.mean.device

@@ -18,7 +18,7 @@ from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.resnet12 import ResNet12
 from hypermix_fast.models.sources import BackboneSource
 from hypermix_fast.training.base_data import BaseData, first_honest
-from hypermix_fast.training.comparison import gain_over_no_training, is_better
+from hypermix_fast.training.comparison import gains, objection
 from hypermix_fast.training.fields import as_record, refuse_unused
 from hypermix_fast.training.holdout import at_most
 from hypermix_fast.training.loop import fit
@@ -44,7 +44,6 @@ _NO_VALIDATION = (
     "there are too few classes or images to hold some out and check that training helps, and on a few "
     "classes it usually hurts. Training needs nine classes, three of them new to the backbone"
 )
-_NO_GAIN = "training changed accuracy by {accuracy:+.2f} and AUROC by {auroc:+.2f} points on unseen images"
 
 _Plan = tuple[Inputs, TrainSettings, PretrainSettings | None]
 
@@ -148,19 +147,20 @@ def _train_head(inputs: Inputs, settings: TrainSettings, run: Run, guarded: bool
     if guarded and data.val is None:
         return _finish_untrained(untrained, _NO_VALIDATION, run)
     inputs.note_split(data, run.progress)
-    model, validation, measured = _fit_head(data, settings, run)
+    model, validation = _fit_head(data, settings, run)
     # A published backbone is hard to beat once `predict` adapts it. One from `pretrain` gains from whitening.
     if guarded and is_published(backbone):
-        gain = validation["gain"] = gain_over_no_training(model, untrained, measured, settings.n_shot)
-        if not is_better(gain):
-            return _finish_untrained(untrained, _NO_GAIN.format(**gain), run)
+        measured = measure_features(model, data, frozen=True, early=True)
+        validation["gain"] = gains(model, untrained, measured, settings.n_shot)
+        if reason := objection(validation["gain"]):
+            return _finish_untrained(untrained, reason, run, gain=validation["gain"])
     return run.finish(model, validation, data.train, data.val)
 
 
-def _finish_untrained(model: HyperMix, reason: str, run: Run) -> HyperMix:
+def _finish_untrained(model: HyperMix, reason: str, run: Run, **figures: Any) -> HyperMix:
     if not model.history.get("training_classes"):
         model.history |= {"training_images": ""}
-    return run.finish(model, {"start": None, "best": None, "untrained": reason}, None, None)
+    return run.finish(model, {"start": None, "best": None, "untrained": reason, **figures}, None, None)
 
 
 def _check_sizes(inputs: Inputs, settings: TrainSettings) -> None:
@@ -227,12 +227,12 @@ def meta_train(data: BaseData, settings: TrainSettings, run: Run) -> HyperMix:
     """Run the meta-training that `run` has begun."""
     if run.finished:
         return run.result(_new_model(data.backbone, settings))
-    model, validation, _ = _fit_head(data, settings, run)
+    model, validation = _fit_head(data, settings, run)
     return run.finish(model, validation, data.train, data.val)
 
 
-def _fit_head(data: BaseData, settings: TrainSettings, run: Run) -> tuple[HyperMix, Record, dict[str, Any]]:
-    """The model, its validation figures, and what `measure_features` gives for it."""
+def _fit_head(data: BaseData, settings: TrainSettings, run: Run) -> tuple[HyperMix, Record]:
+    """The trained model and its validation figures."""
     model = _new_model(data.backbone, settings)
     objective = MetaObjective(model, data, settings)
     if model.head.whitens and not run.checkpoint:
@@ -241,6 +241,5 @@ def _fit_head(data: BaseData, settings: TrainSettings, run: Run) -> tuple[HyperM
         features = data.train_features if cached else data.embed(images, data.precision)
         model.head.whiten(torch.from_numpy(features), torch.from_numpy(images.labels), settings.shrinkage)
     validation = fit(objective, run, settings.seed, validate_start=True)
-    measured = measure_features(model, data, frozen=not settings.finetune)
-    store_thresholds(model, measured)
-    return model, validation, measured
+    store_thresholds(model, measure_features(model, data, frozen=not settings.finetune))
+    return model, validation

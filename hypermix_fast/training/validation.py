@@ -35,17 +35,17 @@ class Validation:
 
     def __call__(self, model: HyperMix, features: Floats | None = None) -> dict[str, float]:
         """Pass the images' `features` if the backbone has not changed."""
-        engine = _engine(model)
+        engine = engine_for(model)
         embedded = Embedded(engine, embed_images(engine, self.images) if features is None else features)
         results = measure(embedded, self.episodes, EPISODES, prepare(None, engine, 1)[0])
         return {name: 100 * float(results.per_episode[name].mean()) for name in ("accuracy", "auroc")}
 
 
-def measure_features(model: HyperMix, data: BaseData, *, frozen: bool) -> dict[str, Any]:
+def measure_features(model: HyperMix, data: BaseData, *, frozen: bool, early: bool = False) -> dict[str, Any]:
     """The features of validation and spare images, under the names that `measure_fallback` has for them."""
-    measured = _trained_and_held_out(data, model.history.get("training_images", ""))
+    measured = _trained_and_held_out(data, model.history.get("training_images", ""), early)
     if data.val:
-        features = data.val_features if frozen else data.embed(data.val)
+        features = data.val_features if frozen and not early else data.embed(data.val, early=early)
         measured |= {"features": features, "labels": data.val.labels}
     return measured
 
@@ -53,17 +53,17 @@ def measure_features(model: HyperMix, data: BaseData, *, frozen: bool) -> dict[s
 def store_thresholds(model: HyperMix, measured: dict[str, Any]) -> None:
     """Record the thresholds that `predict` uses when a support set cannot give its own."""
     if measured:
-        model.history[HISTORY_KEY] = measure_fallback(_engine(model), **measured)
+        model.history[HISTORY_KEY] = measure_fallback(engine_for(model), **measured)
 
 
-def _trained_and_held_out(data: BaseData, learned: str) -> dict[str, Any]:
+def _trained_and_held_out(data: BaseData, learned: str, early: bool) -> dict[str, Any]:
     """Features and labels of some training images, and of unseen images of the same classes, if any exist."""
     spare = data.spare and of_classes(data.spare, data.train.classes)
     spare = spare and of_classes(spare, spare.classes[: SPARE_IMAGES // 2])
     if not spare:
         return {}
     spare = at_most(spare, SPARE_IMAGES // len(spare.classes))
-    features, hashes = data.embed_and_hash(spare)
+    features, hashes = data.embed_and_hash(spare, early=early)
     unseen = ~find_among(hashes, hashes_from_text(learned))
     trained = of_classes(data.train, spare.classes)
     if not unseen.any() or not trained:
@@ -71,10 +71,10 @@ def _trained_and_held_out(data: BaseData, learned: str) -> dict[str, Any]:
     trained = at_most(trained, _TRAINED_PER_CLASS)
     labels = np.array([trained.classes.index(name) for name in spare.classes])[spare.labels]
     return {
-        "trained": (data.embed(trained), trained.labels),
+        "trained": (data.embed(trained, early=early), trained.labels),
         "held_out": (features[unseen], labels[unseen]),
     }
 
 
-def _engine(model: HyperMix) -> TorchEngine:
+def engine_for(model: HyperMix) -> TorchEngine:
     return TorchEngine(model.head, model.backbone, model.backbone.mean.device, score=model.score)

@@ -99,6 +99,7 @@ def test_what_padding_holds_changes_nothing(head):
         (lambda: hm.HyperMix(tiny.backbone(), nn.Linear(2, 2)), "subclass of Head"),
         (lambda: tiny.model().embed(IMAGES.numpy()), "must be a tensor"),
         (lambda: tiny.model()(IMAGES[None, :6], LABELS.float(), IMAGES[None, 6:]), "float labels"),
+        (lambda: tiny.model().embed(IMAGES / 64 - 2), "normalised already"),
         (lambda: hm.load(tiny.model()), "load takes a folder"),
     ],
 )

@@ -88,7 +88,7 @@ KINDS = {
 def test_checkpoints_give_their_own_networks_features(tmp_path, weights, kind):
     wrap, normalisation, size = KINDS[kind]
     torch.save(wrap(weights), tmp_path / "net.pth")
-    backbone = open_backbone(("cifar:" if kind == "SKD" else "") + str(tmp_path / "net.pth"))
+    backbone = hm.load(("cifar:" if kind == "SKD" else "") + str(tmp_path / "net.pth")).backbone
     images = tiny.seeded(lambda: torch.randint(256, (2, 20, 20, 3)))
     assert backbone.image_size == size
     torch.testing.assert_close(

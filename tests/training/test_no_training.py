@@ -7,6 +7,7 @@ import torch
 import hypermix_fast as hm
 from hypermix_fast.data import synthetic_images
 from hypermix_fast.models.timm_models import open_named
+from hypermix_fast.training.comparison import objection
 from hypermix_fast.training.meta import MetaObjective
 from tests import tiny
 
@@ -48,21 +49,34 @@ def test_episodes_shrink_to_fit_small_classes():
     assert len(history["training_classes"] + history["validation_classes"]) == 15  # One class had one image.
 
 
-@pytest.mark.parametrize("spoiled", [False, True])
-def test_a_published_backbone_gets_a_head_only_if_that_helps(spoiled, monkeypatch):
+@pytest.fixture
+def published():
     pytest.importorskip("timm")
-    backbone = tiny.seeded(lambda: open_named("timm:test_resnet", tiny.SIZE, pretrained=False))
+    return tiny.seeded(lambda: open_named("timm:test_resnet", tiny.SIZE, pretrained=False))
 
+
+def test_a_head_that_hurts_is_dropped(published, monkeypatch):
     def spoil(objective):
         objective.head.whitening[:, 2:] = 0
         return {"accuracy": 0.0, "auroc": 0.0}
 
-    if spoiled:
-        monkeypatch.setattr(MetaObjective, "validate", spoil)
-    model = hm.train(tiny.splits(), backbone, steps=0)
-    if spoiled:
-        assert answers(model).equal(answers(hm.HyperMix(backbone, "cosine")))
-        assert model.history["training_images"] == model.backbone.history["training_images"] == ""
-        assert hm.train(tiny.splits(), backbone, steps=0, head="residual").head.kind == "residual"
-    else:
-        assert model.head.kind == "residual" and model.history["validation"]["gain"]["auroc"] > 0
+    monkeypatch.setattr(MetaObjective, "validate", spoil)
+    model = hm.train(tiny.splits(), published, steps=0)
+    assert answers(model).equal(answers(hm.HyperMix(published, "cosine")))
+    assert all(gain["accuracy"] < -5 for gain in model.history["validation"]["gain"].values())
+    assert model.history["training_images"] == model.backbone.history["training_images"] == ""
+    assert hm.train(tiny.splits(), published, steps=0, head="residual").head.kind == "residual"
+
+
+def test_a_head_that_helps_is_kept(published):
+    # With random weights the last stage says little, and the head also reads earlier ones.
+    model = hm.train(tiny.splits(), published, steps=0)
+    assert model.head.kind == "residual"
+    assert model.history["validation"]["gain"].keys() == {"new classes", "own classes"}
+
+
+def test_a_gain_on_new_classes_does_not_excuse_a_loss_on_ones_own():
+    gain, loss = {"accuracy": 2.0, "auroc": 6.0}, {"accuracy": 0.5, "auroc": -0.4}
+    assert objection({"new classes": gain, "own classes": gain}) is None
+    assert "+0.5 and -0.4 on own classes" in objection({"new classes": gain, "own classes": loss})
+    assert "too small" in objection({"new classes": gain})
