@@ -115,7 +115,7 @@ def _saved_adapter(description: dict[str, Any], network: nn.Module | None, ignor
     if name := description.get("adapter"):
         raise InputError(
             f"this model's backbone has your own {name}, and a saved folder holds no code: "
-            f"open it in Python with hm.load(folder, adapter={name}(), network=...), and use that as the model"
+            f"open it in Python with hm.load(folder, adapter={name}(), network=...), and pass that on"
         )
     if kind in SOURCES:
         adapter: Adapter = _source_module(kind).ADAPTER(description)

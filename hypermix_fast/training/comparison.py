@@ -69,7 +69,7 @@ def _new_classes(val: list[Floats], n_shot: int, rng: np.random.Generator) -> It
 def _own_classes(
     own: list[tuple[Floats, Floats]], val: list[Floats], rng: np.random.Generator
 ) -> Iterator[_Episode]:
-    """The training classes and half of the validation classes are known. The other half stands for unknowns."""
+    """The training classes and half of the validation classes are known. The rest stand for unknowns."""
     for _ in range(_OWN_EPISODES):
         known, unknown = _draw(val, min(_WAYS, len(val) // 2), rng)
         pairs = [own[index] for index in rng.permutation(len(own))[:_OWN_WAYS]]
