@@ -102,7 +102,7 @@ class ContactSheet:
         parts = [
             f"<p>Images: {total:,}. Labelled: {total - unknown:,}. Unknown, with a score below "
             f"{classifier.threshold:.3f}: {unknown:,}.</p>",
-            class_index([*counts, ("unknown", UNKNOWN, f"{unknown:,}")]),
+            class_index([("unknown", UNKNOWN, f"{unknown:,}"), *counts]),
             f"<p>Not shown: the {hidden:,} classes with the fewest images.</p>" if hidden else "",
             f"<p>The threshold was {text(classifier.threshold_origin)}.</p>",
             "<p>Each section starts nearest to the threshold. Support images have a blue frame. "

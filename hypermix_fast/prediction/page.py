@@ -33,9 +33,10 @@ h2 { margin: 1.5rem 0 .4rem; font-size: 1.1rem }
 h2, p, figcaption, li { overflow-wrap: anywhere }
 p { margin: .2rem 0 .5rem }
 small { display: block; opacity: .75 }
-nav { columns: 270px; column-gap: 2rem; margin: .8rem 0 }
+nav { display: grid; grid-template-columns: repeat(auto-fill, minmax(260px, 1fr)); column-gap: 2rem;
+  margin: .8rem 0; max-height: 22rem; overflow-y: auto }
 nav a { display: flex; gap: .6rem; padding: .15rem 0; border-bottom: 1px solid var(--line);
-  color: inherit; text-decoration: none; break-inside: avoid; font-variant-numeric: tabular-nums }
+  color: inherit; text-decoration: none; font-variant-numeric: tabular-nums }
 nav a:hover { background: var(--line) }
 nav bdi { flex: 1; color: var(--good); overflow-wrap: anywhere }
 .pictures { display: flex; flex-wrap: wrap; gap: .6rem }

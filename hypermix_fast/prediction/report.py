@@ -42,9 +42,8 @@ svg path { fill: none; stroke: var(--line) }
 def report_html(measurement: Measurement, resize: Resize) -> str:
     truth, answers, scores = measurement.truth, measurement.answers, measurement.scores
     shares = list(measurement.class_accuracy.values())
-    # A page cannot show every one of thousands of classes, so the least accurate have the first claim.
     tested = [label for label, share in enumerate(shares) if share.total]
-    shown = sorted(sorted(tested, key=lambda label: shares[label].value)[:CLASS_IMAGES])
+    shown = sorted(tested, key=lambda label: shares[label].value)[:CLASS_IMAGES]
     counts = [
         (f"class-{label}", measurement.classes[label], f"{shares[label].hits:,} of {shares[label].total:,}")
         for label in shown
@@ -71,7 +70,7 @@ def report_html(measurement: Measurement, resize: Resize) -> str:
     limit = int(np.clip(CLASS_IMAGES // len(shown), 1, _ROW))
     parts = [
         f'<div class="tiles">{"".join(_tiles(measurement))}</div>',
-        "<h2>Accuracy of each class</h2>",
+        "<h2>Accuracy of each class, the lowest first</h2>",
         class_index(counts),
         f"<p>Not shown: the {hidden:,} most accurate classes.</p>" if hidden else "",
         *(f"<p><small>{text(note)}</small></p>" for note in measurement.notes),
@@ -111,7 +110,7 @@ def _tiles(measurement: Measurement) -> Iterator[str]:
     for title, share in measurement.shares.items():
         low, high = share.interval
         figure = f"<b>{share.value:.1%}</b><small>{share.hits:,} of {share.total:,}. 95% interval: "
-        figure += f"{low:.0%} to {high:.0%}</small>"
+        figure += f"{low:.1%} to {high:.1%}</small>"
         yield f"<p>{title}{figure if share.total else '<b>-</b><small>No such photos</small>'}</p>"
     if measurement.auroc is not None:
         yield f"<p>AUROC<b>{measurement.auroc:.1%}</b><small>How often known scores above unknown</small></p>"

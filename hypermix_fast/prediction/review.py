@@ -68,9 +68,7 @@ class Review:
 
     def advice(self) -> list[str]:
         """The quickest step, then those that bear on most mistakes, then what the figures cannot show."""
-        check = (
-            f"Check the labels of the suspect photos ({len(self.suspects):,}). --update --remove drops one."
-        )
+        check = "Check the labels of the clearest suspects. To drop one, use --update --remove PATH."
         remedies = [
             f"{step} ({count:,} of the {self.mistakes:,} mistakes)."
             for step, count in self._remedies().most_common(3)
@@ -110,6 +108,9 @@ class Review:
 
     def _gaps(self) -> Iterator[str]:
         result, examples = self.held_out, self.classifier.examples
+        for name in self.sizes:
+            if name.casefold().strip("_") == "unknown":
+                yield f"Move {name} out of the photos, and pass it as --unknown: here it is an ordinary class."
         if few := [name for name, size in self.sizes.items() if size < _FEW]:
             yield f"Add photos of {some_of(few)}: fewer than {_FEW} cannot show how a class varies."
         if (copies := len(examples.names) - len(examples.distinct)) > len(examples.names) / 5:

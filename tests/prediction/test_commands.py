@@ -108,7 +108,7 @@ def test_the_sheet_starts_with_a_linked_count_for_each_class(classifier, new):
     for answer in classifier.predict(new):
         sheet.add(answer)
     page = Page(sheet.html())
-    assert page.text.index("blue0green0red1(unknown)1") < page.text.index("Closest calls")
+    assert page.text.index("(unknown)1blue0green0red1") < page.text.index("Closest calls")
     assert sorted(page.values("href")) == sorted(f"#{anchor}" for anchor in page.values("id"))
 
 

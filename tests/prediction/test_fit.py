@@ -59,10 +59,11 @@ def test_the_advice_follows_the_figures(fit, support, write, tmp_path):
     assert len(advice("--unknown", tmp_path / "others")) == 1
     assert "it rejects 100%" in advice("--threshold", 1e6)[0]
     write(support / "crimson", "red", 6, seed=1)
-    write(support / "yellow", "other", 2)
+    write(support / "_unknown", "other", 2)
     first, *rest = advice()
     assert "how crimson differs from red" in first
-    assert any("Add photos of yellow: fewer than 3" in line for line in rest)
+    assert "Add photos of _unknown: fewer than 3" in str(rest)
+    assert "Move _unknown out" in str(rest)
 
 
 def test_an_update_equals_a_new_fit(fit, model, out, support, write, tmp_path):
