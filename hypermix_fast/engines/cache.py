@@ -56,7 +56,7 @@ class FeatureCache:
         start = hashlib.sha256(self._identity + f"{images.shape[1:]} {images.dtype} {width}".encode())
         keys = []
         for image in images:
-            (state := start.copy()).update(np.ascontiguousarray(image))
+            (state := start.copy()).update(np.ascontiguousarray(image).data)
             keys.append(state.digest())
         features, found = np.empty((len(keys), width), np.float32), np.zeros(len(keys), bool)
         self._attempt(_read, keys, features, found)
