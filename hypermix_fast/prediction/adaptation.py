@@ -13,12 +13,13 @@ import numpy as np
 from hypermix_fast.common.arrays import Floats
 from hypermix_fast.data.episodes import Indices
 
-SCALE = 100.0  # It keeps adapted scores apart from unadapted ones, so a threshold suits only one of the two.
+SCALE = 50.0  # A score is SCALE * (1 + cosine): far above unadapted scores, so no threshold suits both.
 RIVALS, RIVAL_WEIGHT = 4, 0.25  # An image that is near the next classes too is less surely known.
 MARGIN = 0.2  # A negative lowers the score once its cosine comes this near to the best class's.
 
 _BETWEEN = 0.25  # This share of a class's offset from the other classes is treated as noise too.
 _RIDGE = 0.5  # added to the scatter of the noise, in units of one photo's variance
+_TRAINED_RIDGE = 2.0  # A trained head has whitened its vectors already.
 _DOUBT = 4  # The early features get half of their weight when there are this many more photos than classes.
 TINY = 1e-8
 
@@ -34,6 +35,7 @@ class Adaptation:
         basis: [r, d]. The whitening matrix is the identity minus `basis.T @ basis`.
         prototypes: [N, d], the direction of each class's whitened mean.
         negatives: [m, d], the direction of each whitened negative. m may be 0.
+        bias: [N], added to each class's cosine. It is zero unless a trained head gives one.
     """
 
     widths: tuple[int, ...]
@@ -42,16 +44,23 @@ class Adaptation:
     basis: Floats
     prototypes: Floats
     negatives: Floats
+    bias: Floats
 
     @staticmethod
-    def fit(rows: Floats, labels: Indices, widths: Sequence[int], negatives: Floats) -> "Adaptation":
-        """Fit rows [n, d] whose labels use every class number. Negatives [m, d] do not shape the space."""
+    def fit(
+        rows: Floats, labels: Indices, widths: Sequence[int], negatives: Floats, bias: Floats | None = None
+    ) -> "Adaptation":
+        """Fit rows [n, d] whose labels use every class number. Negatives [m, d] do not shape the space.
+
+        `bias` is given for a trained head.
+        """
         parts = _unit_parts(rows, widths)
         centre, scale = _balance(parts, labels)
         joined = (np.hstack(parts) - centre) * scale
         means = _class_means(joined, labels)
-        basis = _whitening_basis(joined, means, labels)
-        fitted = Adaptation(tuple(widths), centre, scale, basis, _direction(means, basis), negatives)
+        basis = _whitening_basis(joined, means, labels, _RIDGE if bias is None else _TRAINED_RIDGE)
+        bias = np.zeros_like(means[:, 0]) if bias is None else bias
+        fitted = Adaptation(tuple(widths), centre, scale, basis, _direction(means, basis), negatives, bias)
         return replace(fitted, negatives=fitted.directions(negatives))
 
     def directions(self, rows: Floats) -> Floats:
@@ -61,13 +70,13 @@ class Adaptation:
     def answer(self, rows: Floats, *, are_negatives: bool = False) -> tuple[Floats, Floats]:
         """Rows [q, d] -> (scores [q], logits [q, N]). A negative is scored without itself."""
         directions = self.directions(rows)
-        cosines, against = directions @ self.prototypes.T, directions @ self.negatives.T
+        cosines, against = directions @ self.prototypes.T + self.bias, directions @ self.negatives.T
         if are_negatives:
             against[np.arange(len(rows)), against.argmax(1)] = -np.inf
         top = largest(cosines, 1 + RIVALS)
         rivals = top[:, 1:].sum(1) / max(1, top.shape[1] - 1)
         doubt = np.maximum(against.max(1, initial=-np.inf) - top[:, 0] + MARGIN, 0)
-        return SCALE * (top[:, 0] - RIVAL_WEIGHT * rivals - doubt), SCALE * cosines
+        return SCALE * (1 + top[:, 0] - RIVAL_WEIGHT * rivals - doubt), SCALE * cosines
 
 
 def largest(values: Floats, count: int) -> Floats:
@@ -119,11 +128,11 @@ def _spread(rows: Floats, labels: Indices) -> tuple[float, float]:
     return within, between / (between + within)
 
 
-def _whitening_basis(rows: Floats, means: Floats, labels: Indices) -> Floats:
+def _whitening_basis(rows: Floats, means: Floats, labels: Indices, ridge: float) -> Floats:
     """B such that I - B.T @ B is (I + scatter / ridge) ** -0.5, from the smaller of the two Gram matrices."""
     noise = rows - means[labels] + _BETWEEN * (means[labels] - rows.mean(0))
     freedom = max(len(rows) - len(means) + _BETWEEN**2 * (len(means) - 1), TINY)
-    noise /= float(np.sqrt(_RIDGE * np.square(noise).sum() / freedom + TINY))
+    noise /= float(np.sqrt(ridge * np.square(noise).sum() / freedom + TINY))
     wide = len(rows) < rows.shape[1]
     values, vectors = np.linalg.eigh(noise @ noise.T if wide else noise.T @ noise)
     values = values.clip(0)

@@ -492,8 +492,6 @@ class FewShotClassifier:
 
 
 def _aim(keep: float | None, threshold: float | None, default: float) -> tuple[float, Threshold | None]:
-    """Both may be given: the share is then for later estimates."""
-    check_threshold_options(keep, None)
-    check_threshold_options(None, threshold)
+    check_threshold_options(keep, threshold)
     given = None if threshold is None else Threshold.of(threshold, "given")
     return float(default if keep is None else keep), given

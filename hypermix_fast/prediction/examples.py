@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -56,8 +57,13 @@ class Examples:
 
     @cached_property
     def distinct(self) -> Indices:
-        """The rows that count: one for each picture."""
-        return np.unique(self.pictures)
+        """The rows that count: one for each picture. Of several files, the largest has lost the least."""
+        sizes = np.zeros(len(self.names))
+        for row in np.flatnonzero(np.bincount(self.pictures)[self.pictures] > 1):
+            with suppress(OSError, ValueError):  # Only a file's name is absolute, and the file may be gone.
+                sizes[row] = (path := Path(self.names[row])).is_absolute() and path.stat().st_size
+        order = np.argsort(-sizes, kind="stable")
+        return np.sort(order[np.unique(self.pictures[order], return_index=True)[1]])
 
     def seen_by(self, engine: Engine) -> Mask:
         """The rows whose picture the model trained on."""
@@ -101,7 +107,12 @@ class Examples:
             np.concatenate([self.hashes, more.hashes]),
         )
         count, moved = len(self.names), np.zeros(len(self.names), bool)
-        for groups in (group_copies(both.hashes[:, :1]), _group_identical(both.features, both.hashes)):
+        copies = group_copies(both.hashes[:, :1])
+        # Many old matches are shots from a fixed camera, and not copies of the new picture.
+        copies = np.where(
+            np.bincount(copies[:count], minlength=len(copies))[copies] > 2, np.arange(len(copies)), copies
+        )
+        for groups in (copies, _group_identical(both.features, both.hashes)):
             pairs = groups * len(numbers) + both.labels
             moved |= np.isin(groups[:count], groups[count:]) & ~np.isin(pairs[:count], pairs[count:])
         return both.without(np.flatnonzero(moved))

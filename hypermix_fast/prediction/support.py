@@ -54,7 +54,9 @@ class Support(FittedSupport):
 
     def places(self, ranks: Indices) -> Indices:
         """Each image's position within its class, when the class is sorted by `ranks` [n]."""
-        order = np.lexsort([ranks, self.labels])
+        order = np.lexsort(
+            [self.features.sum(1), ranks, self.labels]
+        )  # The order of the files plays no part.
         return np.asarray(np.argsort(order) - (np.cumsum(self.sizes) - self.sizes)[self.labels])
 
     def answer(self, queries: Floats) -> tuple[Floats, Floats]:
@@ -120,7 +122,14 @@ class AdaptedSupport(Support):
         rows, extra = self._rows(self.features), self.features.shape[1] - self.engine.dim
         negatives = rows[:0] if self.negatives is None else self._rows(self.negatives)
         widths = (rows.shape[1] - extra, extra) if extra else (rows.shape[1],)
-        return Adaptation.fit(rows, self.labels, widths, negatives)
+        bias = None
+        if self.engine.head_name == "residual":
+            # Meta-training learns which classes attract unknowns, and gives those a lower bias.
+            logits = FittedSupport(self.engine, self.features[:, : self.engine.dim], self.labels).weights[
+                :, -1
+            ]
+            bias = (logits - logits.mean()) / np.linalg.norm(rows[0, : widths[0]])
+        return Adaptation.fit(rows, self.labels, widths, negatives, bias)
 
     def answer(self, queries: Floats) -> tuple[Floats, Floats]:
         return self.adaptation.answer(self._rows(queries))

@@ -45,7 +45,7 @@ def test_widescreen_photos_are_the_same_under_both_rules(noise, save, shape):
     assert np.array_equal(read_image(path, 32), read_image(path, Resize(32, CROP_RULE)))
 
 
-@pytest.mark.parametrize("white", [255, 1023, 4095])
+@pytest.mark.parametrize("white", [255, 1023, 4080, 4095])
 def test_fewer_bits_in_a_sixteen_bit_image_are_refused(save, white):
     values = np.rint(RAMP / 255 * white).astype(np.uint16)
     for source in (values, save("a.tif", values), save("a.png", values), colour_png(values)):
@@ -75,7 +75,6 @@ def test_a_tiff_packed_at_twelve_bits(save):
 def test_true_sixteen_bits_are_read_however_dark(save):
     for values in (
         RAMP * np.uint16(20) + 1,
-        RAMP * np.uint16(16),
         RAMP // 20 * np.uint16(257),
         RAMP * np.uint16(0),
     ):

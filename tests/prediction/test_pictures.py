@@ -78,6 +78,16 @@ def test_a_fixed_camera_does_not_make_every_picture_one(model):
         image[8 * row : 8 * row + 3, 40:43] = 255 * (row % 2)
     assert not group_copies(hash_pictures(images, bursts=True)).any()
     assert len(FewShotClassifier(model).fit(images, ["dent", "spot"] * 4).support.labels) == 8
+    added = FewShotClassifier(model).fit(images[::2], "dent", keep=1).add(images[1::2], "spot")
+    assert added.support.sizes.tolist() == [4, 4]
+
+
+def test_the_best_copy_stands_for_its_picture(fitted, model, tmp_path):
+    for number, (image, label) in enumerate(zip(SUPPORT, LABELS, strict=True)):
+        (tmp_path / label).mkdir(exist_ok=True)
+        for suffix in ("jpg", "png"):
+            Image.fromarray(image).save(tmp_path / label / f"{number}.{suffix}")
+    np.testing.assert_allclose(answers(FewShotClassifier(model).fit(tmp_path)), answers(fitted), rtol=1e-4)
 
 
 def test_three_copies_are_too_few_for_a_threshold(model):

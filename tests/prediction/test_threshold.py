@@ -195,9 +195,18 @@ def test_memory_grows_with_the_features_and_not_with_images_times_classes():
 
 
 def test_training_records_what_a_support_of_its_own_images_needs(make_model):
-    images = synthetic_images(12, 16, size=32)
+    images = synthetic_images(4, 48, size=32)
     data = {"train": images.select(range(0, 192, 2)), "val": images.select(range(1, 192, 2))}
-    model = hm.train(data, make_model().backbone, steps=1, n_way=2, n_shot=2, n_query=2, mix_space="feature")
+    model = hm.train(
+        data,
+        make_model().backbone,
+        head="residual",
+        steps=1,
+        n_way=2,
+        n_shot=2,
+        n_query=2,
+        mix_space="feature",
+    )
     trained = np.isin(np.array(images.classes)[data["train"].labels], model.history["training_classes"])
     classifier = hm.FewShotClassifier(model).fit(data["train"].select(np.flatnonzero(trained)))
     assert classifier.threshold_source == "model"

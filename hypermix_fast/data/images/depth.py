@@ -25,8 +25,8 @@ def array_to_uint8(values: NDArray[Any]) -> Pixels:
     if values.dtype.kind == "u" and values.dtype.itemsize == 2:
         colours = values[..., :3]
         top = int(colours.max())
-        # Data that was scaled up from 12 or 8 bits has gaps between its values, and is truly that dark.
-        if 0 < top < _TWELVE_BITS and (top < 256 or ((colours % 16).any() and (colours % 257).any())):
+        # Data that was scaled up from 8 bits holds only multiples of 257, and is truly that dark.
+        if 0 < top < _TWELVE_BITS and (colours % 257).any():
             raise _too_dark()
     return to_uint8(values)
 

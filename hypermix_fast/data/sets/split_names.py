@@ -17,6 +17,7 @@ _WORDS = {**PLAIN_NAMES, "base": "train", "novel": "test", "eval": "eval", "eval
 _FILLER = "(?:meta|data|dataset|set|split|images?|imgs?|class(?:es)?|[-_. ])*"
 _SPELLING = re.compile(f"{_FILLER}({'|'.join(_WORDS)}|(?<=images_)background){_FILLER}")
 _TOKENS = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_OTHER_PARTS = {"seen", "unseen", "support", "query", "queries", "gallery", "trn", "tst", "dev", "holdout"}
 _NUMBERED_PART = re.compile(r"(fold|split|part|batch|shard)[-_ ]?\d+", re.IGNORECASE)
 
 
@@ -82,6 +83,8 @@ def check_no_repeated_classes(root: Path, classes: Sequence[str], advice: str) -
 
 def _hint(name: str) -> str | None:
     """The split that a part of a name suggests, as in seg_train, Test2017 or fold_3."""
+    if name.lower() in _OTHER_PARTS:
+        return name.lower()
     if numbered := _NUMBERED_PART.search(name):
         return numbered[0]
     return next(filter(None, map(split_of, _TOKENS.findall(name))), None)
