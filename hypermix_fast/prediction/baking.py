@@ -96,7 +96,7 @@ def _adapted(editor: Editor, fitted: Adaptation) -> tuple[str, str]:
     joined = add("Concat", *map(unit, ("vectors", "early")[: len(fitted.widths)]), axis=1)
     joined = add("Mul", add("Sub", joined, fitted.centre), fitted.scale)
     directions = unit(add("Sub", joined, add("MatMul", against(joined, fitted.basis), fitted.basis)))
-    cosines = against(directions, fitted.prototypes)
+    cosines = add("Add", against(directions, fitted.prototypes), fitted.bias)
 
     rivals = min(RIVALS, len(fitted.prototypes) - 1)
     editor.keep(helper.make_node("TopK", [cosines, editor.constant([1 + rivals])], ["top", "top_classes"]))
@@ -106,7 +106,7 @@ def _adapted(editor: Editor, fitted: Adaptation) -> tuple[str, str]:
         nearest = add("ReduceMax", against(directions, fitted.negatives), [1], keepdims=0)
         doubt = add("Add", add("Sub", nearest, add("Gather", "top", 0, axis=1)), number(MARGIN))
         score = add("Sub", score, add("Relu", doubt))
-    return add("Mul", score, number(SCALE)), add("Mul", cosines, number(SCALE))
+    return add("Mul", add("Add", score, number(1)), number(SCALE)), add("Mul", cosines, number(SCALE))
 
 
 def _round_up(threshold: float) -> np.float32:
