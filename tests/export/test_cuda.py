@@ -157,10 +157,11 @@ def test_a_vit_runs_its_fused_graph(exports, gpu):
 @pytest.mark.parametrize("name", ["vit", "hf"])
 def test_no_node_of_a_vit_is_left_for_the_cpu(exports, name, precision):
     for file in ("backbone.onnx", "backbone-cuda.onnx"):
-        ops = {node.op_type for node in onnx.load(exports.folder(name, precision) / file).graph.node}
+        ops = [node.op_type for node in onnx.load(exports.folder(name, precision) / file).graph.node]
         # The provider does have kernels for these, but puts the arithmetic on their results on the CPU.
-        assert ops <= (CUDA_OPS | {"Attention"}) - {"Shape", "Range", "Expand", "ConstantOfShape"}
-    assert "Attention" in ops and "Softmax" not in ops
+        assert {*ops} <= (CUDA_OPS | {"Attention"}) - {"Shape", "Range", "Expand", "ConstantOfShape"}
+    # The last block of a timm ViT has a single query, so there is nothing to gain by fusing it.
+    assert (ops.count("Attention"), ops.count("Softmax")) == {"vit": (3, 1), "hf": (1, 0)}[name]
 
 
 @pytest.mark.parametrize(("fault", "message"), [("no cuDNN", "libcudnn"), ("no libraries", "did not load")])
