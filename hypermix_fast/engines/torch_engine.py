@@ -38,6 +38,7 @@ from hypermix_fast.ops.logits import SCORES
 
 _BATCH_PIXELS = {"cpu": 2**17, "cuda": 2**21}
 _ENCODE_ROWS = 2048
+_LIBRARIES = ("hypermix_fast", "torch", "timm", "transformers")
 
 
 class _Modules(NamedTuple):
@@ -69,11 +70,8 @@ class TorchEngine:
         self.hardware = "cuda" if device.type == "cuda" else "cpu"
         self.precision = auto_precision(device, backbone) if precision == "auto" else precision
         backbone, half = None if backbone is None else eval_view(backbone), None
-        if (
-            backbone is not None
-            and self.precision != "fp32"
-            and (precision == "auto" or device.type == "cuda")
-        ):
+        half_weights = self.precision != "fp32" and (precision == "auto" or device.type == "cuda")
+        if backbone is not None and half_weights:
             half = half_copy(backbone, self.precision)
         if half is None and precision == "auto":
             self.precision = "fp32"
@@ -121,8 +119,11 @@ class TorchEngine:
     def use_cache(self) -> None:
         backbone = self.backbone
         assert backbone
-        # The code of a user's own network can change, and no key would show it.
-        if self.device.type == "cpu" and cache_limit() and network_kind(backbone) != "custom":
+        # A user's own code can change, and no key would show it.
+        known = network_kind(backbone) != "custom" and all(
+            _library(part) in _LIBRARIES for part in backbone.modules()
+        )
+        if self.device.type == "cpu" and cache_limit() and known:
             self._cache = FeatureCache(*_identity(backbone), self.precision, self._modules.half is None)
 
     def embed(self, images: NDArray[Any], early: bool = False) -> Floats:
@@ -286,12 +287,16 @@ class TorchEngine:
         return self  # Nothing about an engine changes.
 
 
+def _library(module: nn.Module) -> str:
+    return type(module).__module__.partition(".")[0]
+
+
 def _identity(backbone: Backbone) -> tuple[object, ...]:
     """All that a backbone's features depend on. The libraries' versions stand for their code."""
     weights, network = hashlib.sha256(), backbone.network
     for tensor in backbone.state_dict().values():
         weights.update(tensor.contiguous().numpy())
-    libraries = [torch, sys.modules[type(network).__module__.split(".")[0]]]
+    libraries = [torch, sys.modules[_library(network)]]
     settings = backbone.adapter.describe(network), backbone.normalisation, backbone.stages, backbone.mirror
     return weights.digest(), repr(network), settings, [library.__version__ for library in libraries]
 

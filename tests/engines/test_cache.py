@@ -75,6 +75,9 @@ def test_all_that_changes_the_features_changes_the_key_and_the_head_does_not(fil
 
 def test_it_is_off_for_a_users_own_network_and_at_a_limit_of_zero(file, monkeypatch):
     cached(tiny.Conv2(), image_size=tiny.SIZE).embed(PIXELS)
+    cached(type("Own", (hm.Backbone,), {"__module__": __name__})(tiny.backbone().network, tiny.SIZE)).embed(
+        PIXELS
+    )
     monkeypatch.setenv(LIMIT_VARIABLE, "0")
     for kind in ("model", "export"):
         cached(OLD / kind).embed(PIXELS)

@@ -76,3 +76,12 @@ def test_chunks_give_the_features_and_hashes_of_the_whole(monkeypatch, count):
     features, hashes = embedding.embed_and_hash(engine, images, rows)
     np.testing.assert_allclose(features, engine.embed(images.load(rows, tiny.SIZE)), atol=1e-5)
     np.testing.assert_array_equal(hashes, hash_images(images, rows))
+
+
+@pytest.mark.parametrize("kind", ["model", "export"])
+def test_both_engines_name_their_head_and_give_its_query_vectors(kind):
+    model, engine = hm.load(OLD / "model"), open_engine(OLD / kind, device="cpu")
+    features = engine.embed(PIXELS, early=True)
+    assert (engine.head_name, engine.early_dim, features.shape[1]) == ("residual", 0, engine.dim)
+    wanted = model.head.queries(torch.from_numpy(features)).detach()
+    np.testing.assert_allclose(engine.query_vectors(features), wanted, atol=1e-3)
