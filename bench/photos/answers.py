@@ -43,10 +43,10 @@ class Bench:
 
     def training(self) -> dict:
         """Train on each set's validation classes. The backbone stays frozen, so the features are the same."""
-        sets, features = self.open(SPLIT_SETS, "report")
         classifiers, kept = {}, {}
         for name in SPLIT_SETS:
             classifiers[name], kept[name] = self._trained(name)
+        sets, features = self.open(SPLIT_SETS, "report")
 
         def measure(photos: Photos, task: Task) -> Metrics:
             x, metrics = features[photos.name], {}
@@ -128,7 +128,7 @@ class Bench:
 
         tuned = {}
         for shots in SHOTS:
-            losses = over_tasks(sets, shots, max(2, self.draws // 3), measure)["mean"]
+            losses = over_tasks(sets, shots, max(2, self.draws // 5), measure)["mean"]
             worst_first = sorted(losses, key=lambda key: -losses[key][0])
             tuned[shots] = {metric: (settings, score) for metric, settings, score in worst_first}
         return tuned

@@ -22,7 +22,9 @@ def main(graph: str, streams: str, *folders: str) -> None:
 
     def embed(paths: list[Path]) -> np.ndarray:
         queue, batches = openvino.AsyncInferQueue(compiled, int(streams)), {}
-        queue.set_callback(lambda request, start: batches.update({start: request.results[0].copy()}))
+        queue.set_callback(
+            lambda request, start: batches.update({start: request.get_output_tensor(0).data.copy()})
+        )
         for start in range(0, len(paths), _BATCH):  # The next batch is decoded while the queue works.
             pixels = read_images(paths[start : start + _BATCH], size)
             queue.start_async(np.resize(pixels, (_BATCH, size, size, 3)), start)
