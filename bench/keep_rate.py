@@ -13,7 +13,7 @@ from hypermix_fast.data import ImageSet, open_split
 from hypermix_fast.engines.engine import open_engine
 from hypermix_fast.engines.protocol import Engine
 from hypermix_fast.prediction.examples import Examples, embed_examples
-from hypermix_fast.prediction.state import State
+from hypermix_fast.prediction.state import Lesson, State
 
 PER_CLASS, QUERIES = 30, 10
 WAYS = (1, 2, 5, 10, 50)
@@ -41,10 +41,11 @@ def kept_share(engine: Engine, pool: Examples, sizes: list[int], keep: float, se
     rows = rng.permuted(rows, axis=1)
     shots = rows[np.arange(PER_CLASS) < np.array(sizes)[:, None]]
     try:
-        state = State.fit(engine, pool.without(np.setdiff1d(np.arange(len(pool.labels)), shots)), keep, None)
+        examples = pool.without(np.setdiff1d(np.arange(len(pool.labels)), shots))
+        state = State.fit(engine, Lesson(examples, None, keep, None), None)
     except InputError:
         return np.nan
-    scores, _ = state.support.score_features(pool.features[rows[:, -QUERIES:].ravel()], state.support.score)
+    scores, _ = state.support.answer(pool.features[rows[:, -QUERIES:].ravel()])
     return float(np.mean(scores >= state.threshold.value))
 
 

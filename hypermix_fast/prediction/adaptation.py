@@ -21,6 +21,7 @@ _BETWEEN = 0.25  # This share of a class's offset from the other classes is trea
 _RIDGE = 0.5  # added to the scatter of the noise, in units of one photo's variance
 _TRAINED_RIDGE = 2.0  # A trained head has whitened its vectors already.
 _DOUBT = 4  # The early features get half of their weight when there are this many more photos than classes.
+_FEW_ROWS = 64
 TINY = 1e-8
 
 
@@ -70,7 +71,10 @@ class Adaptation:
     def answer(self, rows: Floats, *, are_negatives: bool = False) -> tuple[Floats, Floats]:
         """Rows [q, d] -> (scores [q], logits [q, N]). A negative is scored without itself."""
         directions = self.directions(rows)
-        cosines, against = directions @ self.prototypes.T + self.bias, directions @ self.negatives.T
+        cosines, against = (
+            _times(directions, self.prototypes.T) + self.bias,
+            _times(directions, self.negatives.T),
+        )
         if are_negatives:
             against[np.arange(len(rows)), against.argmax(1)] = -np.inf
         top = largest(cosines, 1 + RIVALS)
@@ -94,7 +98,12 @@ def _unit_parts(rows: Floats, widths: Sequence[int]) -> list[Floats]:
 
 
 def _direction(joined: Floats, basis: Floats) -> Floats:
-    return unit(joined - (joined @ basis.T) @ basis)
+    return unit(joined - _times(_times(joined, basis.T), basis))
+
+
+def _times(rows: Floats, matrix: Floats) -> Floats:
+    """A batch of queries avoids BLAS, whose threads keep spinning while the backbone needs the cores."""
+    return np.asarray(np.einsum("ij,jk->ik", rows, matrix) if len(rows) <= _FEW_ROWS else rows @ matrix)
 
 
 def _class_means(rows: Floats, labels: Indices) -> Floats:
