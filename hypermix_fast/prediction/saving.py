@@ -137,7 +137,7 @@ def restore_state(engine: Engine, config: dict[str, Any], arrays: dict[str, Any]
         vars(support)["temperature"] = config["temperature"]
     if isinstance(support, AdaptedSupport):
         fitted = {field.name: arrays[f"adapted_{field.name}"] for field in fields(Adaptation)}
-        vars(support)["adaptation"] = Adaptation(**fitted | {"widths": tuple(fitted["widths"].tolist())})
+        vars(support)["adaptation"] = Adaptation(tuple(fitted.pop("widths").tolist()), **fitted)
     threshold = Threshold(config["threshold"], source, config.get("threshold_origin", ORIGINS[source]))
     return State(lesson, counted, support, threshold)
 
