@@ -16,6 +16,8 @@ Gain = dict[str, float]  # in points of accuracy and of AUROC
 
 _NEW_EPISODES, _OWN_EPISODES = 150, 12
 _WAYS, _OWN_WAYS, _OWN_SHOTS, _QUERIES, _UNKNOWN = 5, 30, 20, 10, 100
+# Own classes are tested against only a few unknown classes, so a small gain there may be noise.
+_NEEDED = {"new classes": 0.0, "own classes": 1.0}
 _TOLERANCE = 0.25  # One figure may fall by this much if the other rises by more.
 
 
@@ -43,11 +45,14 @@ def gains(model: HyperMix, start: HyperMix, measured: dict[str, Any], n_shot: in
     return {use: _gain(engine_for(model), engine_for(start), episodes) for use, episodes in uses.items()}
 
 
-def objection(found: dict[str, Gain]) -> str | None:
+def objection(found: dict[str, Gain], for_new_classes: bool = False) -> str | None:
     """Why the trained head should not be kept, or None if it should."""
-    if "own classes" not in found:
+    if not for_new_classes and "own classes" not in found:
         return "the classes are too small to keep images aside and check that training helps on them"
-    if all(sum(gain.values()) > 0 and min(gain.values()) > -_TOLERANCE for gain in found.values()):
+    judged = {
+        use: gain.values() for use, gain in found.items() if use == "new classes" or not for_new_classes
+    }
+    if all(sum(gain) > _NEEDED[use] and min(gain) > -_TOLERANCE for use, gain in judged.items()):
         return None
     changes = [f"{gain['accuracy']:+.1f} and {gain['auroc']:+.1f} on {use}" for use, gain in found.items()]
     return f"training changed accuracy and AUROC by {', and by '.join(changes)}"

@@ -20,6 +20,7 @@ class Splits:
     val: ImageSet | None
     spare: ImageSet | None = None  # more images of the training classes, which the run does not learn from
     too_small: Sequence[str] = ()  # the classes that were left out
+    offered: bool = False  # the data came with a validation split
 
 
 def open_splits(
@@ -36,7 +37,7 @@ def open_splits(
     if lenient:
         too_small = _tiny_classes(whole) + (_tiny_classes(val) if val else [])
         whole, val = _without_tiny_classes(whole), val and _without_tiny_classes(val)
-    train = whole
+    train, offered = whole, val is not None
     if val is None and not (lenient and len(whole.classes) < 2 * min_classes):
         train, val = open_training(whole, seed, min_classes, seen)
     # Numbers say nothing about a class in another data set, so there only the images can tell.
@@ -51,7 +52,7 @@ def open_splits(
         rest = of_classes(whole, set(whole.classes) - set(held.classes))
         assert rest
         choices.append(Splits(rest, held, spare))
-    return Splits(train, val, too_small=too_small), [*choices, Splits(whole, None, spare)]
+    return Splits(train, val, too_small=too_small, offered=offered), [*choices, Splits(whole, None, spare)]
 
 
 def _tiny_classes(images: ImageSet) -> list[str]:

@@ -14,7 +14,7 @@ from hypermix_fast.models.devices import use_bf16
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.ops import class_logits, episode_loss, episode_mixup, softmax_max
 from hypermix_fast.ops.mixing import MixPlan, plan_identity, plan_ooe_mix, plan_param_mix, with_outliers
-from hypermix_fast.training.base_data import BaseData as BaseData
+from hypermix_fast.training.base_data import BaseData
 from hypermix_fast.training.objective import Batch, ImageFeed, Objective, crop_padding, draw_params
 from hypermix_fast.training.settings import TrainSettings
 from hypermix_fast.training.validation import Validation

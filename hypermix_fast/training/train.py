@@ -152,7 +152,9 @@ def _train_head(inputs: Inputs, settings: TrainSettings, run: Run, guarded: bool
     if guarded and is_published(backbone):
         measured = measure_features(model, data, frozen=True, early=True)
         validation["gain"] = gains(model, untrained, measured, settings.n_shot)
-        if reason := objection(validation["gain"]):
+        # A validation split of other classes says that the model is meant for new ones.
+        for_new_classes = inputs.given.offered and data.train.classes == inputs.given.train.classes
+        if reason := objection(validation["gain"], for_new_classes):
             return _finish_untrained(untrained, reason, run, gain=validation["gain"])
     return run.finish(model, validation, data.train, data.val)
 

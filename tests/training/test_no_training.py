@@ -75,8 +75,17 @@ def test_a_head_that_helps_is_kept(published):
     assert model.history["validation"]["gain"].keys() == {"new classes", "own classes"}
 
 
+def test_a_validation_split_of_other_classes_means_that_only_new_classes_count(published, monkeypatch):
+    found = {"new classes": {"accuracy": 1.0, "auroc": 1.0}, "own classes": {"accuracy": -1.0, "auroc": -1.0}}
+    monkeypatch.setattr("hypermix_fast.training.train.gains", lambda *_: found)
+    one_folder = synthetic_images(14, 24, size=tiny.SIZE)
+    heads = [hm.train(data, published, steps=0).head.kind for data in (tiny.splits(), one_folder)]
+    assert heads == ["residual", "cosine"]
+
+
 def test_a_gain_on_new_classes_does_not_excuse_a_loss_on_ones_own():
     gain, loss = {"accuracy": 2.0, "auroc": 6.0}, {"accuracy": 0.5, "auroc": -0.4}
     assert objection({"new classes": gain, "own classes": gain}) is None
     assert "+0.5 and -0.4 on own classes" in objection({"new classes": gain, "own classes": loss})
+    assert objection({"new classes": gain, "own classes": loss}, for_new_classes=True) is None
     assert "too small" in objection({"new classes": gain})
