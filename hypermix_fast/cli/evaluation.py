@@ -31,7 +31,7 @@ def evaluate(
     split: Annotated[str, Option(help="train, val or test.")] = "test",
     head: Annotated[str | None, Option(help="Use cosine, protonet or linear, not the model's head.")] = None,
     precision: Annotated[
-        str | None, Option(help="fp32 (exact), fp16 or bf16. Default: fp16 on a GPU, else fp32.")
+        str | None, Option(help="fp32 (exact), fp16 or bf16. Default: the fastest safe one.")
     ] = None,
     save_episodes: Annotated[Path | None, Option(metavar="FILE", help="Write each episode's files.")] = None,
     replay: Annotated[Path | None, Option(metavar="FILE", help="Run the episodes of such a file.")] = None,

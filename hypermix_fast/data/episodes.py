@@ -146,8 +146,8 @@ class EpisodeSampler:
         needed = self.n_unknown + self.n_way * self.n_noisy
         if left < needed:
             raise InputError(
-                f"too few classes: {self.n_way} ways can leave {left} images outside the episode, "
-                f"and the unknown queries need {needed}"
+                f"too few classes: an episode needs {needed} images from classes outside its {self.n_way}, "
+                f"but those may hold only {left}. Add classes or images, or use fewer ways or queries"
             )
 
     def __len__(self) -> int:

@@ -35,7 +35,7 @@ class Pool:
             self.rows[new] = len(self.used) + np.arange(len(new))
             self.used = np.concatenate([self.used, new])
             self.hashes = np.concatenate([hashes for _, hashes in parts])
-            self.groups[self.used] = self.used[group_copies(self.hashes)]
+            self.groups[self.used] = self.used[group_copies(self.hashes, images.labels[self.used])]
             self.episodes = CopiesApart(source, images, self.groups)
         features = np.concatenate([features for features, _ in parts])
         self.embedded = Embedded.of(engine, features, images, self.used)
@@ -55,8 +55,9 @@ class Pool:
     def findings(self) -> dict[str, Any]:
         """What a report says of the images, once the episodes have been scored."""
         images, history = self.images, self.embedded.engine.history
-        trained = find_among(self.hashes, hashes_from_text(history.get("training_images", "")))
-        by_content = seen_classes(images.labels[self.used], trained).any()
+        labels = images.labels[self.used]
+        trained = find_among(self.hashes, hashes_from_text(history.get("training_images", "")), labels)
+        by_content = seen_classes(labels, trained).any()
         by_name = images.named and set(images.classes).intersection(history.get("training_classes", ()))
         return {
             "novel_classes": images.novel and not (by_content or by_name),

@@ -161,7 +161,7 @@ def _screened(
     """Check both splits by their pictures. Gives the validation set without copies and training images."""
     earlier = hashes_from_text(history_of(backbone).get("training_images", ""))
     learned = np.concatenate([earlier, hash_images(base)])
-    if seen_classes(test.labels, find_among(hash_images(test), learned)).any():
+    if seen_classes(test.labels, find_among(hash_images(test), learned, test.labels)).any():
         raise InputError(_NEEDS_NEW_CLASSES.format("test"))
     if (rows := unseen_rows(val, hash_images(val), learned, shots + QUERIES)) is None:
         raise InputError(_NEEDS_NEW_CLASSES.format("validation"))

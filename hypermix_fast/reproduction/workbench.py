@@ -129,7 +129,7 @@ class Workbench:
 
     def _apart(self, test: MetaTest, images: ImageSet, count: int) -> CopiesApart:
         if images not in self._groups:
-            self._groups[images] = group_copies(hash_images(images))
+            self._groups[images] = group_copies(hash_images(images), images.labels)
         return CopiesApart(self.episodes(test, images, count), images, self._groups[images])
 
     def features(self, model: HyperMix) -> Floats:

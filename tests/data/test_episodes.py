@@ -77,7 +77,7 @@ def test_a_longer_run_starts_with_the_same_episodes():
         ({"n_shot": 19}, "class 'c' has 20 images.* need 21"),
         ({"n_way": 6}, "there are 6, and 6 ways plus 1"),
         ({"unknown_classes": 5}, "need 10"),
-        ({"n_unknown": 25}, "leave 20 images"),
+        ({"n_unknown": 25}, "may hold only 20"),
         ({"n_way": 1}, "ways must be between 2 and"),
         ({"n_shot": 0}, "shots must be at least 1"),
         ({"noise": 0.05}, "would replace 0 of"),

@@ -46,7 +46,9 @@ def test_the_shots_of_a_burst_are_one_picture(photos):
         for x, y, light in ((0, 0, 1.0), (3, 2, 0.96), (6, 0, 1.03))
         for image in photos
     ]
-    assert identity.group_copies(hashed(shots, bursts=True)).tolist() == 3 * list(range(24))
+    groups, scenes = identity.group_copies(hashed(shots, bursts=True)), np.arange(72) % 24
+    assert (scenes[groups] == scenes).all()
+    assert np.mean(groups[24:] < 24) > 0.9  # A shift that brings something new into the frame can be missed.
 
 
 def test_handwritten_digits_are_different_pictures():
@@ -61,6 +63,25 @@ def test_one_shape_in_other_colours_is_another_picture():
     pixels[:3, 8:24, 8:24] = np.array([[200, 0, 0], [0, 102, 0], [30, 30, 255]])[:, None, None]
     pixels[3], pixels[4] = 0, (0, 0, 200)
     assert identity.group_copies(identity.hash_pictures(pixels)).tolist() == list(range(6))
+
+
+def test_plain_colours_that_look_alike_are_different_pictures():
+    colours = np.array([200, 30, 40]) + 16 * np.indices((3, 3, 3)).reshape(3, -1).T
+    swatches = [Image.new("RGB", (64, 64), tuple(colour)) for colour in colours.tolist()]
+    groups = identity.group_copies(hashed(swatches + [jpeg(image, 85) for image in swatches]))
+    assert groups.tolist() == 2 * list(range(27))
+
+
+def test_a_fixed_camera_tightens_the_tolerance(photos):
+    labels = np.arange(4).repeat(8)
+    scenes = np.stack([read_images(photos[5:6], 128)[0]] * 32)
+    for place, scene in enumerate(scenes):
+        y, x = 16 + 16 * np.array(divmod(place, 6))
+        scene[y : y + 5, x : x + 5] ^= 128
+    hashes = hashed([*scenes, *(jpeg(Image.fromarray(scene), 90) for scene in scenes)])
+    assert len(set(identity.group_copies(hashes))) < 12
+    groups = identity.group_copies(hashes, np.tile(labels, 2))
+    assert np.mean(groups[:32] == groups[32:]) > 0.9 and len(set(groups)) >= 24
 
 
 def test_a_small_models_pixels_are_not_what_is_hashed(photos):

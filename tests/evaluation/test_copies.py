@@ -7,6 +7,7 @@ from PIL import Image
 
 import hypermix_fast as hm
 from hypermix_fast.data import synthetic_images, write_class_folders
+from hypermix_fast.data.images.identity import hashes_from_text
 from hypermix_fast.evaluation.copies import CopiesApart
 from hypermix_fast.evaluation.protocols import MetaTest, Sampled
 from tests import tiny
@@ -77,7 +78,8 @@ def test_unnamed_classes_are_told_by_their_pictures():
     assert hm.evaluate(model, arrays("test"), episodes=20).settings["novel_classes"]
     images, labels = arrays("train")
     report = hm.evaluate(model, (images.repeat(3, 1).repeat(3, 2), labels + 100), head="cosine")
-    assert (report.settings["novel_classes"], report.settings["training_images"]) == (False, len(labels))
+    trained = len(hashes_from_text(model.history["training_images"]))
+    assert (report.settings["novel_classes"], report.settings["training_images"]) == (False, trained)
 
 
 def test_classes_under_other_names_are_told_by_their_pictures(tmp_path):

@@ -1,6 +1,6 @@
 """Whether two images are the same picture, by hashes that survive re-encoding and resizing.
 
-A picture is reduced to a pattern of unit length: its coarse cosine transform. Each bit of its hash is a
+A picture is reduced to a short pattern: its coarse cosine transform. Each bit of its hash is a
 random projection of that pattern, counted in steps, modulo 2 (universal quantization). Close patterns share
 most bits. Beyond about one step, half of the bits differ whatever the distance. So a hash holds no likeness
 of its picture, and pictures that are merely similar do not crowd the search.
@@ -26,15 +26,17 @@ Rows = NDArray[np.int64]
 _BYTES = 32
 _STEP = 0.6
 _FREQUENCIES, _COLOUR_FREQUENCIES = 12, 3
-_COLOUR_WEIGHT, _BRIGHTNESS_WEIGHT = 0.2, 0.05
-_FLOOR = 2.0  # in grey levels. Without it, scaling to unit length would magnify the noise of a blank picture.
+_COLOUR_WEIGHT = 0.2
+_BRIGHTNESS_WEIGHT, _HUE_WEIGHT, _DARK = 0.005, 5.0, 60.0
+_FLOOR = 6.0  # in grey levels. Without it, scaling to unit length would magnify the noise of a blank picture.
 _TO_LUMA_AND_COLOUR = np.array([[0.299, 0.701, -0.299], [0.587, -0.587, -0.587], [0.114, -0.114, 0.886]])
 
 # 52 of 256 bits differ at a distance of about 0.15. Re-encoding a photo moves its pattern by under 0.1, and
 # different digits or steel surfaces are rarely within 0.2. The shots of a burst never line up exactly.
-_COPY_BITS, _BURST_BITS = 52, 60
+_COPY_BITS, _BURST_BITS, _FEWEST_BITS = 52, 60, 8
 # The camera's movement between the shots of a burst, as shares of the side.
 _SHIFTS, _ZOOMS = (0.0, -0.015, 0.015, -0.03, 0.03), (1.0, 1.025, 1.05)
+_UNRELATED_BITS, _SAMPLED_PAIRS = 112, 512  # Unrelated pictures differ in 128 bits, give or take 8.
 _SEARCHES = 64
 _CHUNK_VALUES = 2**18
 
@@ -49,14 +51,17 @@ def hash_pictures(pixels: Pixels, *, bursts: bool = False) -> Hashes:
     for start in range(0, len(pixels), step):
         spectra = down @ _spectra(pixels[start : start + step])[:, None] @ across.mT
         steps = _patterns(spectra) @ directions + offsets
-        hashes[start : start + step] = np.packbits(np.floor(steps).astype(np.int8) & 1, axis=-1)
+        hashes[start : start + step] = np.packbits(np.floor(steps).astype(np.int16) & 1, axis=-1)
     return hashes
 
 
-def group_copies(hashes: Hashes) -> Rows:
-    """For each row, the first row that shows the same picture. A chain of close shots is one group."""
+def group_copies(hashes: Hashes, labels: Rows | None = None) -> Rows:
+    """For each row, the first row that shows the same picture. A chain of close shots is one group.
+
+    Pass the rows' classes as `labels` where they are known: see `_tolerance`.
+    """
     groups = np.arange(len(hashes))
-    for rows, matches in _matches(hashes, hashes[:, 0], groups):
+    for rows, matches in _matches(hashes, hashes[:, 0], _tolerance(hashes, labels), groups):
         while (apart := groups[rows] != groups[matches]).any():
             first, second = groups[rows[apart]], groups[matches[apart]]
             groups[np.maximum(first, second)] = np.minimum(first, second)
@@ -65,10 +70,10 @@ def group_copies(hashes: Hashes) -> Rows:
     return groups
 
 
-def find_among(hashes: Hashes, others: Hashes) -> NDArray[np.bool_]:
-    """Whether each picture of `hashes` is among `others`."""
+def find_among(hashes: Hashes, others: Hashes, labels: Rows | None = None) -> NDArray[np.bool_]:
+    """Whether each picture of `hashes`, whose classes are `labels`, is among `others`."""
     found = np.zeros(len(hashes), bool)
-    for rows, _ in _matches(hashes, others[:, 0]):
+    for rows, _ in _matches(hashes, others[:, 0], _tolerance(hashes, labels)):
         found[rows] = True
     return found
 
@@ -83,8 +88,23 @@ def hashes_from_text(text: str) -> Hashes:
     return np.frombuffer(base64.b64decode(text), np.uint8).reshape(-1, 1, _BYTES)
 
 
+def _tolerance(hashes: Hashes, labels: Rows | None) -> float:
+    """The most bits in which two hashes of one picture may differ.
+
+    Under a fixed camera even pictures of different classes are close, so the tolerance shrinks with their
+    typical distance.
+    """
+    most = _COPY_BITS if hashes.shape[1] == 1 else _BURST_BITS
+    if labels is None or not len(labels):
+        return most
+    first, second = np.random.default_rng(0).integers(len(labels), size=(2, _SAMPLED_PAIRS))
+    bits = np.bitwise_count(hashes[first, 0] ^ hashes[second, 0]).sum(1)[labels[first] != labels[second]]
+    share = float(np.median(bits)) / _UNRELATED_BITS if len(bits) else 1.0
+    return float(np.clip(most * share**2, _FEWEST_BITS, most))
+
+
 def _matches(
-    hashes: Hashes, targets: NDArray[np.uint8], groups: Rows | None = None
+    hashes: Hashes, targets: NDArray[np.uint8], most: float, groups: Rows | None = None
 ) -> Iterator[tuple[Rows, Rows]]:
     """Yield (rows of `hashes`, rows of `targets` [m, 32]) that match, but none within one of `groups`.
 
@@ -95,7 +115,6 @@ def _matches(
         return
     probes = np.ascontiguousarray(hashes).reshape(-1, _BYTES)
     targets = np.ascontiguousarray(targets)
-    most = _COPY_BITS if hashes.shape[1] == 1 else _BURST_BITS
     bits = int(np.clip(len(targets).bit_length() + 1, 8, 24))
     probe_bytes, target_bytes = (np.ascontiguousarray(part.T) for part in (probes, targets))
     for search in range(_SEARCHES):
@@ -129,16 +148,17 @@ def _spectra(pixels: Pixels) -> Floats:
 
 
 def _patterns(spectra: Floats) -> Floats:
-    """[..., 3, F, F] -> vectors of unit length."""
+    """[..., 3, F, F] -> the detail at unit length, so that exposure matters little, and the mean colour."""
     # Finer detail counts for more, because smooth lighting is alike in many different pictures.
     frequency = np.hypot(*np.indices((_FREQUENCIES, _FREQUENCIES), np.float32))
-    weights = np.sqrt(frequency / 4)
-    weights[0, 0] = _BRIGHTNESS_WEIGHT
-    luma = (spectra[..., 0, :, :] * weights)[..., frequency < _FREQUENCIES]
-    colour = _COLOUR_WEIGHT * spectra[..., 1:, :_COLOUR_FREQUENCIES, :_COLOUR_FREQUENCIES]
-    floor = np.full_like(luma[..., :1], _FLOOR)
-    patterns = np.concatenate([luma, colour.reshape(*luma.shape[:-1], -1), floor], -1)
-    return np.asarray(patterns / np.linalg.norm(patterns, axis=-1, keepdims=True))
+    luma = (spectra[..., 0, :, :] * np.sqrt(frequency / 4))[..., (frequency > 0) & (frequency < _FREQUENCIES)]
+    colour = _COLOUR_WEIGHT * spectra[..., 1:, (frequency > 0) & (frequency < _COLOUR_FREQUENCIES)]
+    detail = np.concatenate([luma, colour.reshape(*luma.shape[:-1], -1)], -1)
+    contrast = np.sqrt(np.square(detail).sum(-1, keepdims=True) + _FLOOR**2)
+    level, tint = spectra[..., :1, 0, 0], spectra[..., 1:, 0, 0]
+    # The plainer a picture is, the more its brightness is what tells it from others.
+    brightness = _BRIGHTNESS_WEIGHT * level * (1 + 4 * (_FLOOR / contrast) ** 4)
+    return np.concatenate([detail / contrast, brightness, _HUE_WEIGHT * tint / (level + _DARK)], -1)
 
 
 def _cosines(positions: Floats) -> Floats:
