@@ -20,7 +20,7 @@ PAGES = {
 BLOCK = re.compile(r"(?s)```(sh|python)\n(.*?)```")
 # What each page's examples must leave behind.
 WRITTEN = {
-    "README.md": ["sheet.html", "onnx/classifier.onnx", "model/model.safetensors"],
+    "README.md": ["report.html", "onnx/classifier.onnx", "model/model.safetensors"],
     "guide.md": ["classifier/classifier.npz", "report.html", "sorted", "onnx/classifier.onnx"],
     "training.md": ["model/model.safetensors"],
     "predict.md": ["sheet.html", "my-classifier/classifier.npz"],
