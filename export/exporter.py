@@ -27,8 +27,8 @@ from hypermix_fast.export.int8 import to_int8
 from hypermix_fast.export.int8_tokens import tokens_to_int8
 from hypermix_fast.export.report import ExportReport
 from hypermix_fast.export.samples import calibration_images, check_images, photos_of
-from hypermix_fast.export.simplifying import simplify
-from hypermix_fast.export.source import check_no_weights_are_lost, check_support, open_source
+from hypermix_fast.export.simplifying import simplify, with_fusable_gelu
+from hypermix_fast.export.source import check_no_weights_are_lost, check_support, has_classes, open_source
 from hypermix_fast.export.static_shapes import with_static_shapes
 from hypermix_fast.export.tracing import OPSET, trace_model
 from hypermix_fast.export.winograd import with_winograd
@@ -79,14 +79,16 @@ def export_onnx(
         output.check((CONFIG, files.BACKBONE), overwrite=overwrite)
         unknown = list(unknown) if isinstance(unknown, Iterator) else unknown  # It may be read twice.
         options: dict[str, Any] = {"unknown": unknown, "adapt": adapt, "keep": keep, "threshold": threshold}
-        _check_options(precision, device, calibrate, support, options)
+        _check_options(model, precision, device, calibrate, support, options)
         examples = None if support is None else open_support(support)
         reference, classifier = open_source(model, image_size, refit=examples is not None)
         check_no_weights_are_lost(output.folder, model, reference)
         if examples is not None:
             check_support(reference, examples, options)
         if precision == "int8":
-            typical = _typical_images(calibrate, examples, classifier)
+            typical: Any = examples if calibrate is None else calibrate
+            if typical is None and classifier:
+                typical = photos_of(classifier)
             calibration, images = calibration_images(typical, reference.resize)
         else:
             calibration, images = None, check_images(reference.image_size)
@@ -127,23 +129,17 @@ def export_onnx(
 
 
 def _check_options(
-    precision: str, device: str, calibrate: object, support: object, options: dict[str, Any]
+    model: object, precision: str, device: str, calibrate: object, support: object, options: dict[str, Any]
 ) -> None:
     check_choice("precision", precision, files.PRECISIONS)
     choose_runtime(device, precision)
     if precision != "int8" and calibrate is not None:
         raise InputError(f"only int8 is calibrated, and the precision is {precision}")
+    if precision == "int8" and calibrate is None and support is None and not has_classes(model):
+        raise InputError("int8 needs images like the ones that it will see: pass --calibrate DATA")
     if support is None and (given := [name for name, value in options.items() if value is not None]):
         raise InputError(f"--{given[0]} is for fitting a classifier: pass --support DIR too")
     check_threshold_options(options["keep"], options["threshold"])
-
-
-def _typical_images(calibrate: Any, examples: Any, classifier: FewShotClassifier | None) -> Any:
-    if calibrate is not None or examples is not None:
-        return examples if calibrate is None else calibrate
-    if classifier is None:
-        raise InputError("int8 needs images like the ones that it will see: pass --calibrate DATA")
-    return photos_of(classifier)
 
 
 def _backbones(
@@ -155,6 +151,7 @@ def _backbones(
         with track("Calibrating", len(calibration), progress) as advance:
             rounded = tokens_to_int8(graph, calibration, advance) or to_int8(graph, calibration, advance)
         return {files.BACKBONE: rounded}
+    graph = with_fusable_gelu(graph)
     forms = {files.BACKBONE: graph, files.FUSED: with_fused_attention(graph)}
     if precision == "fp16":
         return {name: to_fp16(form) for name, form in forms.items() if form}

@@ -19,6 +19,19 @@ def simplify(model: ModelProto) -> ModelProto:
     return editor.finish()
 
 
+def with_fusable_gelu(model: ModelProto) -> ModelProto:
+    """ONNX Runtime makes GELU's five ops into one only if the halving comes last. torch does it earlier."""
+    editor = Editor(model, "gelu")
+    for node in model.graph.node:
+        if source := editor.gelu(node.output[0]):
+            halving = editor.producers[node.input[1]].input
+            gate, half = sorted(halving, key=lambda name: name in editor.constants)
+            editor.add("Mul", editor.add("Mul", source, gate), half, output=node.output[0])
+        else:
+            editor.keep(node)
+    return editor.finish()
+
+
 def _without_empty_masks(model: ModelProto) -> ModelProto:
     """While it is traced, transformers adds an attention mask that hides nothing. Drop it and its guard."""
     editor = Editor(model, "unmasked")

@@ -35,7 +35,7 @@ def open_source(
     engine = open_torch_engine(source, "cpu", image_size, None, "fp32")
     if (size := 4 * sum(parameter.numel() for parameter in engine.model().parameters())) > MAX_BYTES:
         raise InputError(f"the model has {size:,} bytes of weights, past the limit of {MAX_BYTES:,} for ONNX")
-    if refit or not (is_saved_classifier(model) or _is_fitted(model)):
+    if refit or not has_classes(model):
         return engine, None
     classifier = (
         model if isinstance(model, FewShotClassifier) else FewShotClassifier.load(str(model), device="cpu")
@@ -48,9 +48,10 @@ def open_source(
     return engine, classifier
 
 
-def _is_fitted(model: object) -> bool:
+def has_classes(model: object) -> bool:
+    """Whether this is a saved or a fitted classifier."""
     with suppress(InputError):
-        return isinstance(model, FewShotClassifier) and bool(model.classes)
+        return bool(model.classes) if isinstance(model, FewShotClassifier) else is_saved_classifier(model)
     return False
 
 

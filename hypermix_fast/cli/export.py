@@ -7,6 +7,7 @@ from typer import Option
 
 import hypermix_fast as hm
 from hypermix_fast.cli.options import Device, ImageSize, Json, Model, Out, Overwrite, given
+from hypermix_fast.cli.prediction import Adapt, Keep, Threshold, Unknown
 
 
 def export(
@@ -20,16 +21,10 @@ def export(
         str | None,
         Option(metavar="DATA", help="Labelled images: also write classifier.onnx for their classes."),
     ] = None,
-    unknown: Annotated[
-        str | None, Option(metavar="DIR", help="Images of none of those classes, which it learns to reject.")
-    ] = None,
-    adapt: Annotated[
-        bool | None, Option(help="Adapt to the support set. Default: yes, unless --threshold is unadapted.")
-    ] = None,
-    keep: Annotated[
-        float | None, Option(help="The share of known images that the classifier keeps. Default: 0.9.")
-    ] = None,
-    threshold: Annotated[float | None, Option(help="The lowest known score, in place of --keep.")] = None,
+    unknown: Unknown = None,
+    adapt: Adapt = None,
+    keep: Keep = None,
+    threshold: Threshold = None,
     image_size: ImageSize = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
