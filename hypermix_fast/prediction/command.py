@@ -35,7 +35,7 @@ def prepare_classifier(model: str, support: Path | None, queries: list[Path], op
         _check_apart(images, support, queries)
         return fit_classifier(model, images, options)
     if is_saved_classifier(model):
-        return open_classifier(Path(model), options, old_thresholds=True)
+        return open_classifier(Path(model), options)
     if file := find_single_file(model):
         return _open_single_file(file, options)
     raise InputError(

@@ -62,17 +62,9 @@ def fit_classifier(model: str, images: ImageSet, options: Options) -> FewShotCla
 
 
 def open_classifier(
-    folder: Path,
-    options: Options,
-    more: ImageSet | None = None,
-    remove: Sequence[str] = (),
-    *,
-    old_thresholds: bool = False,
+    folder: Path, options: Options, more: ImageSet | None = None, remove: Sequence[str] = ()
 ) -> FewShotClassifier:
-    """Load a saved classifier, remove classes or photos, add `more`, and apply the options.
-
-    A given threshold is for the saved score. With `old_thresholds`, one in the unadapted range selects that.
-    """
+    """Load a saved classifier, remove classes or photos, add `more`, and apply the options."""
     classifier = FewShotClassifier.load(
         folder, device=options.device, precision=options.precision, cache=options.cache, progress=True
     )
@@ -81,17 +73,15 @@ def open_classifier(
     for name in remove:
         if name in classifier.classes or not Path(name).suffix:
             classifier.remove_class(name)
-        else:
-            classifier.remove_example(name)
+        else:  # An export knows its photos as class/file, and not by their paths.
+            classifier.remove_example(classifier.names.index(name) if name in classifier.names else name)
     if more:
         _check_spellings(more.classes, classifier.classes)
         classifier.add(more)
     # This comes before the unknown examples, as it decides which score they work on.
-    keep, adapt = None if options.known else options.keep, options.adapt
-    if options.threshold is not None and adapt is None and not old_thresholds:
-        adapt = classifier.adaptation is not None
-    if (keep, options.threshold, adapt) != (None, None, None):
-        classifier.set_threshold(options.threshold, keep=keep, adapt=adapt)
+    keep = None if options.known else options.keep
+    if (keep, options.threshold, options.adapt) != (None, None, None):
+        classifier.set_threshold(options.threshold, keep=keep, adapt=options.adapt)
     if options.known:
         classifier.calibrate(options.known, options.unknown, keep=options.keep)
     elif options.unknown:

@@ -110,7 +110,7 @@ class Review:
         result, examples = self.held_out, self.classifier.examples
         for name in self.sizes:
             if name.casefold().strip("_") == "unknown":
-                yield f"Move {name} out of the photos, and pass it as --unknown: here it is an ordinary class."
+                yield f"Move {name} out of the photos, and pass it as --unknown: it is now an ordinary class."
         if few := [name for name, size in self.sizes.items() if size < _FEW]:
             yield f"Add photos of {some_of(few)}: fewer than {_FEW} cannot show how a class varies."
         if (copies := len(examples.names) - len(examples.distinct)) > len(examples.names) / 5:

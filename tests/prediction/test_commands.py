@@ -96,11 +96,13 @@ def test_an_export_or_its_single_file_needs_no_support(model, support, new, tmp_
     assert "holds no classifier" in str(run("predict", tmp_path / "onnx" / "backbone.onnx", new).exception)
     assert "does not record which photos" in str(run("measure", file, new).exception)
 
+    update = "fit", "--out", tmp_path / "onnx", "--update", "--remove", "green", "--remove", "red/red0.png"
+    assert "Classes: 2. Photos: 10." in run(*update).stderr
     (tmp_path / "onnx" / "classifier.npz").unlink()  # as in a format-1 export
     (new / "cut.png").write_bytes(b"no")
     result = run("predict", tmp_path / "onnx", new, "--report", tmp_path / "sheet.html")
     assert "1 of 3 images" in str(result.exception)
-    assert "Class red (1)" in Page((tmp_path / "sheet.html").read_text()).text
+    assert "(unknown)1blue0red1" in Page((tmp_path / "sheet.html").read_text()).text
 
 
 def test_the_sheet_starts_with_a_linked_count_for_each_class(classifier, new):

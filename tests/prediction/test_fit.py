@@ -80,10 +80,12 @@ def test_an_update_equals_a_new_fit(fit, model, out, support, write, tmp_path):
     assert updated.threshold == pytest.approx(fresh.threshold, abs=1e-3)
 
 
-def test_an_updates_threshold_is_for_the_saved_score(fit, out):
+@pytest.mark.parametrize(("threshold", "score"), [(5, "top_logit"), (70, "adapted")])
+def test_an_update_saves_a_threshold_with_its_score(fit, out, threshold, score):
     fit()
-    run("fit", "--out", out, "--update", "--threshold", 5)
-    assert (FewShotClassifier.load(out).score, FewShotClassifier.load(out).threshold) == ("adapted", 5)
+    run("fit", "--out", out, "--update", "--threshold", threshold)
+    saved = FewShotClassifier.load(out)
+    assert (saved.score, saved.threshold) == (score, threshold)
 
 
 def test_a_failed_update_changes_nothing(fit, out, write, tmp_path):
