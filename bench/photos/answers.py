@@ -11,6 +11,7 @@ from bench.photos.figures import Metrics, named, over_tasks, quality
 from bench.photos.sets import SAMPLES, SHOTS, SPLIT_SETS, Photos, Task
 
 BASELINES = "nearest mean", "nearest neighbour", "logistic regression"
+TRAININGS = "hypermix", "plain"
 TRAINING_SHOTS = 5, 20
 _BINS = 10
 
@@ -43,14 +44,12 @@ class Bench:
 
     def training(self) -> dict:
         """Train on each set's validation classes. The backbone stays frozen, so the features are the same."""
-        classifiers, kept = {}, {}
-        for name in SPLIT_SETS:
-            classifiers[name], kept[name] = self._trained(name)
+        trained = {name: {method: self._trained(name, method) for method in TRAININGS} for name in SPLIT_SETS}
         sets, features = self.open(SPLIT_SETS, "report")
 
         def measure(photos: Photos, task: Task) -> Metrics:
             x, metrics = features[photos.name], {}
-            for method, classifier in classifiers[photos.name].items():
+            for method, classifier in ({"untrained": self.classifier} | trained[photos.name]).items():
                 scores, best, _ = classifier.fit_features(x[task.support], task.labels).classify_features(
                     x[task.queries]
                 )
@@ -58,26 +57,19 @@ class Bench:
             return metrics
 
         figures = {shots: over_tasks(sets, shots, self.draws, measure, _gains) for shots in TRAINING_SHOTS}
-        return self._facts(sets) | {"kept": kept, "figures": figures}
+        return self._facts(sets) | {"figures": figures}
 
     def _facts(self, sets: list[Photos]) -> dict:
         engine = self.classifier.engine
         facts = {"model": self.model, "engine": engine.name, "image_size": engine.image_size}
         return facts | {"draws": self.draws, "photos": {photos.name: len(photos.files) for photos in sets}}
 
-    def _trained(self, name: str) -> tuple[dict[str, hm.FewShotClassifier], bool]:
-        """A classifier for each way of training, and whether `train` keeps its trained head by default."""
+    def _trained(self, name: str, method: str) -> hm.FewShotClassifier:
         files = Photos.open(self.data, name, "validation").files
         images = hm.ImageSet.from_arrays(files, [file.parent.name for file in files])
-        train = partial(hm.train, images, self.model, device="cpu")
-        kept = "untrained" not in (default := train()).history["validation"]
-        # Naming the head makes `train` return it even where validation shows no gain.
-        models = {
-            "hypermix": default if kept else train(head="residual"),
-            "plain": train(head="residual", method="plain"),
-        }
-        classifiers = {method: hm.FewShotClassifier(model, device="cpu") for method, model in models.items()}
-        return {"untrained": self.classifier} | classifiers, kept
+        # Unless a head is named, `train` returns it only if it also helps on the classes that it trained on.
+        model = hm.train(images, self.model, head="residual", method=method, device="cpu")
+        return hm.FewShotClassifier(model, device="cpu")
 
     def _ours(self, photos: Photos, x: np.ndarray, task: Task) -> Metrics:
         classifier, known = self.classifier, task.truth >= 0

@@ -187,11 +187,7 @@ def _training(part: dict) -> str:
         for name in [*part["photos"], "mean"]
         for shots, groups in part["figures"].items()
     )
-    kept = ", ".join(f"{name}: {'yes' if kept else 'no'}" for name, kept in part["kept"].items())
-    table = _table(["Error / AUROC", "Shots", *cells], rows)
-    return (
-        f"{_source(part)}\n\n{table}\n\nDoes `train` keep the HyperMix head by default? {kept.capitalize()}."
-    )
+    return f"{_source(part)}\n\n{_table(['Error / AUROC', 'Shots', *cells], rows)}"
 
 
 def _speed(rows: dict) -> str:
