@@ -141,7 +141,7 @@ class _Rewriter(Editor):
         by_head = [0, -1, width // settings["num_heads"]]
         keys, values = (self.add("Reshape", self.add("Concat", *part, axis=0), by_head) for part in (k, v))
         strided: dict[str, Any] = {"transBatchB": 1, "domain": DOMAIN}
-        scaled = strided | {"transBatchA": 1, "transB": 1, "alpha": settings["scale"]}
+        scaled: dict[str, Any] = strided | {"transBatchA": 1, "transB": 1, "alpha": settings["scale"]}
 
         def attend(queries: str) -> str:
             scores = self.add("FusedMatMul", self.add("Reshape", queries, by_head), keys, **scaled)
