@@ -82,9 +82,9 @@ def unseen_rows(val: ImageSet, hashes: Hashes, learned: Hashes, min_images: int)
 
     Copies of `learned` images go, with their whole class if they are many. Copies within `val` count once.
     """
-    seen, count = find_among(hashes, learned), len(val.classes)
+    seen, count = find_among(hashes, learned, val.labels), len(val.classes)
     trained = seen_classes(val.labels, seen)
-    keep = ~seen & ~trained[val.labels] & (group_copies(hashes) == np.arange(len(val)))
+    keep = ~seen & ~trained[val.labels] & (group_copies(hashes, val.labels) == np.arange(len(val)))
     usable = np.bincount(val.labels[keep], minlength=count) >= max(min_images, _MIN_IMAGES)
     return np.flatnonzero(keep & usable[val.labels]) if usable.sum() >= MIN_CLASSES else None
 

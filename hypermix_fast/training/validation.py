@@ -64,7 +64,7 @@ def _trained_and_held_out(data: BaseData, learned: str, early: bool) -> dict[str
         return {}
     spare = at_most(spare, SPARE_IMAGES // len(spare.classes))
     features, hashes = data.embed_and_hash(spare, early=early)
-    unseen = ~find_among(hashes, hashes_from_text(learned))
+    unseen = ~find_among(hashes, hashes_from_text(learned), spare.labels)
     trained = of_classes(data.train, spare.classes)
     if not unseen.any() or not trained:
         return {}

@@ -61,7 +61,7 @@ VALUES = {
         "stages": [3],
         "mirror": [True],
         "flips": [True, False],
-        "images_per_class": [18],  # Without it, 20 of the 24 are used and 4 are kept aside.
+        "images_per_class": [22],  # Without it, 20 of the 24 are used and 4 are kept aside.
         "precision": ["bf16"],
         "backend": ["torch"],
         "seed": [1],
