@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hypermix_fast.common.arrays import Floats
 from hypermix_fast.data import ImageSet
 from hypermix_fast.data.episodes import Episodes, Indices
-from hypermix_fast.data.images.identity import find_among, group_copies, hashes_from_text
+from hypermix_fast.data.images.identity import Hashes, find_among, group_copies, hashes_from_text
 from hypermix_fast.engines.embedding import embed_and_hash
 from hypermix_fast.engines.protocol import Engine
 from hypermix_fast.evaluation.copies import CopiesApart
@@ -27,7 +28,7 @@ class Pool:
         self.images, self.groups = images, np.arange(len(images))
         self.rows = np.full(len(images), -1)
         self.used: Indices = np.empty(0, np.int64)
-        parts = []
+        parts: list[tuple[Floats, Hashes]] = []
         self.episodes = CopiesApart(source, images, self.groups)
         # An image that replaces a copy may be new, and may be a copy itself.
         while len(new := self._missing()):
@@ -69,4 +70,5 @@ class Pool:
 
 def seen_classes(labels: Indices, seen: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """For each class, whether training has `seen` enough of its images to make it a training class."""
-    return np.bincount(labels, seen) >= np.clip(_TRAINED_SHARE * np.bincount(labels), 2, _TRAINED_COUNT)
+    enough = np.clip(_TRAINED_SHARE * np.bincount(labels), 2, _TRAINED_COUNT)
+    return np.asarray(np.bincount(labels, seen) >= enough)

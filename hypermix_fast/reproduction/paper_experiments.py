@@ -96,6 +96,7 @@ class PaperExperiments:
         """The plain hypernetwork under each detector, with ODIN's settings searched first."""
         model, bench = self._train({"method": "plain"}), self.bench
         odins = [Odin(heat, step) for heat in paper.ODIN_TEMPERATURES for step in paper.ODIN_EPSILONS]
+        assert self.data.val
         test, count = MetaTest(n_shot=self.n_shot), bench.budget.odin_search_episodes
         aurocs = [
             100 * np.mean(bench.measure(model, test, odin, self.data.val, count)["auroc"]) for odin in odins
