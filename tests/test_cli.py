@@ -22,6 +22,7 @@ def command(monkeypatch, capsys, tmp_path, data):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(cli.signal, "signal", lambda *_: cli.signal.SIG_DFL)
     monkeypatch.setattr(cli, "keep_freed_memory", lambda: None)
+    monkeypatch.setattr(cli, "collect_garbage_rarely", lambda: None)
 
     def run(line):
         monkeypatch.setattr(

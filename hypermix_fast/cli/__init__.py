@@ -1,6 +1,8 @@
 """The command line: argument parsing and printing. Commands import what they need when they run."""
 
+import atexit
 import ctypes
+import gc
 import os
 import re
 import signal
@@ -38,6 +40,7 @@ def main() -> None:
     # Exiting through Python lets a half-finished write clean up after itself.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     keep_freed_memory()
+    collect_garbage_rarely()
     if sys.stderr is None:  # print() would send progress to stdout, among the results.
         sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
     try:
@@ -50,6 +53,12 @@ def main() -> None:
             raise
         lines = (str(error) or "out of memory").split("\n")
         sys.exit("error: " + "\n".join(map(printable, lines)))
+
+
+def collect_garbage_rarely() -> None:
+    """Importing torch makes a million objects, which the collector would scan again and again."""
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)  # This skips the scans at exit.
 
 
 def keep_freed_memory() -> None:
