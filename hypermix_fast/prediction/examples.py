@@ -47,7 +47,7 @@ class Examples:
         if np.array_equal(self.hashes[:, 0], self.hashes[:, -1]):
             groups = _group_identical(self.features, self.hashes[:, 0])
         else:
-            groups = group_copies(self.hashes)
+            groups = group_copies(self.hashes, self.labels)
         # Where a match spans two classes, as with a fixed camera, the hash is too coarse for these pictures.
         coarse = np.flatnonzero(np.isin(groups, groups[self.labels != self.labels[groups]]))
         groups[coarse] = coarse[_group_identical(self.features[coarse], self.hashes[coarse])]
@@ -68,7 +68,7 @@ class Examples:
     def seen_by(self, engine: Engine) -> Mask:
         """The rows whose picture the model trained on."""
         trained = hashes_from_text(engine.history.get("training_images", ""))
-        return np.isin(self.pictures, self.pictures[find_among(self.hashes[:, :1], trained)])
+        return np.isin(self.pictures, self.pictures[find_among(self.hashes[:, :1], trained, self.labels)])
 
     def identical_to(self, others: "Examples") -> Mask:
         """The rows that have the very pixels of one of `others`."""
@@ -78,7 +78,7 @@ class Examples:
 
     def copies_of(self, others: "Examples") -> Mask:
         """The rows that show one of `others`, perhaps re-encoded or resized."""
-        return find_among(self.hashes[:, :1], others.hashes) | self.identical_to(others)
+        return find_among(self.hashes[:, :1], others.hashes, self.labels) | self.identical_to(others)
 
     def bursts_of(self, others: "Examples") -> Mask:
         """The rows that are nearly the same shot as one of `others`."""
@@ -87,7 +87,7 @@ class Examples:
 
     def disputed(self) -> list[tuple[int, int]]:
         """(row, earlier row) for each image that seems to be a copy of one in another class."""
-        return self._across_classes(group_copies(self.hashes[:, :1]))
+        return self._across_classes(group_copies(self.hashes[:, :1], self.labels))
 
     def check_labels(self) -> None:
         """Refuse an image that is in two classes."""
@@ -107,7 +107,7 @@ class Examples:
             np.concatenate([self.hashes, more.hashes]),
         )
         count, moved = len(self.names), np.zeros(len(self.names), bool)
-        copies = group_copies(both.hashes[:, :1])
+        copies = group_copies(both.hashes[:, :1], both.labels)
         # Many old matches are shots from a fixed camera, and not copies of the new picture.
         copies = np.where(
             np.bincount(copies[:count], minlength=len(copies))[copies] > 2, np.arange(len(copies)), copies
