@@ -69,7 +69,9 @@ def test_a_stopped_run_continues_and_fills_every_table(tmp_path, monkeypatch):
         hm.reproduce(DATA, tmp_path, backbone=tiny.backbone(mirror=True), **BUDGET | {"episodes": 5})
 
 
-def test_the_default_row_is_what_train_and_evaluate_give(tmp_path):
+def test_the_default_row_is_what_train_and_evaluate_give(tmp_path, monkeypatch):
+    # With so few images, train would also keep some aside for thresholds, which reproduce does not need.
+    monkeypatch.setattr("hypermix_fast.training.meta_data._SPARE_PER_CLASS", 0)
     results = hm.reproduce(
         DATA, tmp_path, backbone=tiny.backbone(), default_only=True, **BUDGET | {"episodes": 50}
     )
