@@ -1,17 +1,14 @@
 """FPR@90 with one threshold for a whole test, without holding all of its scores."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hypermix_fast.common.arrays import Floats
 from hypermix_fast.evaluation.metrics import Estimate, count_below
 
 TPR = 0.9
 
-_HELD = 2**16  # Until it holds this many known scores, the band is not narrowed.
+_HELD = 2**15  # Until it holds this many known scores, the band is not narrowed.
 _MARGIN = 8.0  # The band's half-width, in standard errors of the threshold's rank.
-
-Scores = tuple[Floats, NDArray[np.int32]]  # The scores in the band, and the episode of each.
 
 
 class Acceptance:
@@ -25,11 +22,12 @@ class Acceptance:
     def __init__(self, episodes: int, narrow: bool = True) -> None:
         self.episodes, self.limit = episodes, _HELD if narrow else np.inf
         self.low, self.high = -np.inf, np.inf
-        self.known, self.unknown = _Side(episodes), _Side(episodes)
         self.done = 0
 
     def add(self, known: Floats, unknown: Floats) -> None:
         """The next episodes' scores, [E, K] and [E, U]."""
+        if not self.done:
+            self.known, self.unknown = (_Side(self.episodes, part.shape[1]) for part in (known, unknown))
         self.known.add(known, self.done, self.low, self.high)
         self.unknown.add(unknown, self.done, self.low, self.high)
         self.done += len(known)
@@ -47,11 +45,12 @@ class Acceptance:
         if not 0 <= self._rank() < self.known.held:
             return None
         (low, high), between = self._around_threshold(2.0)
-        scores = self.unknown.scores()[0]
-        unknown_between = np.count_nonzero((scores >= low) & (scores < high))
-        slope = unknown_between / max(between, 1)
+        scores = self.unknown.scores
+        slope = np.count_nonzero((scores >= low) & (scores < high)) / max(between, 1)
         threshold = self._around_threshold(0.0)[0][0]
-        accepted, kept = self.unknown.reaching(threshold), self.known.reaching(threshold)
+        for side in self.known, self.unknown:
+            side.narrow(threshold, np.nextafter(threshold, -np.inf))
+        accepted, kept = self.unknown.counts, self.known.counts
         # The threshold is an estimate too: if the known scores happen to be low, so is the threshold, which
         # lets more unknowns in, by the slope of the ROC curve. The interval counts both causes.
         shares = kept * -slope
@@ -70,7 +69,7 @@ class Acceptance:
         """The held scores so many standard errors below and above the threshold, and the count between."""
         # An episode's scores rise and fall together, so each episode counts as one draw.
         margin = round(errors * self.known.width * (TPR * (1 - TPR) * self.done) ** 0.5)
-        scores = self.known.scores()[0]
+        scores = self.known.scores
         ranks = np.clip([self._rank() - margin, self._rank() + margin], 0, len(scores) - 1)
         low, high = np.partition(scores, ranks)[ranks].tolist()
         return (low, high), int(np.count_nonzero((scores >= low) & (scores < high)))
@@ -79,35 +78,30 @@ class Acceptance:
 class _Side:
     """The known or the unknown queries: each episode's count above the band, and the scores within it."""
 
-    def __init__(self, episodes: int) -> None:
-        self.counts = np.zeros(episodes, np.int32)
-        self.parts: list[Scores] = []
-        self.width = self.above = self.held = 0
+    def __init__(self, episodes: int, width: int) -> None:
+        self.width, self.above, self.held = width, 0, 0
+        self.counts = np.zeros(episodes, np.min_scalar_type(width))
+        # One buffer, since many small arrays would fragment the heap between the engine's large ones.
+        self._band = np.empty(min(episodes * width, 2 * _HELD), [("score", "f8"), ("episode", "i4")])
+
+    @property
+    def scores(self) -> Floats:
+        return self._band["score"][: self.held]
 
     def add(self, scores: Floats, start: int, low: float, high: float) -> None:
-        self.width, above = scores.shape[1], scores > high
+        above = scores > high
         self.counts[start : start + len(scores)] = counts = np.einsum("eq->e", above, dtype=np.int32)
         places = np.flatnonzero((scores >= low) & ~above)
-        self.parts.append((scores.ravel()[places], (start + places // self.width).astype(np.int32)))
-        self.above += int(counts.sum())
-        self.held += len(places)
-
-    def scores(self) -> Scores:
-        scores, episodes = map(np.concatenate, zip(*self.parts, strict=True))
-        self.parts = [(scores, episodes)]
-        return scores, episodes
+        if (end := self.held + len(places)) > len(self._band):
+            self._band = np.resize(self._band, 2 * end)
+        new = self._band[self.held : end]
+        new["score"], new["episode"] = scores.ravel()[places], start + places // self.width
+        self.above, self.held = self.above + int(counts.sum()), end
 
     def narrow(self, low: float, high: float) -> None:
-        scores, episodes = self.scores()
-        above = scores > high
-        np.add.at(self.counts, episodes[above], np.int32(1))
-        inside = (scores >= low) & ~above
-        self.parts = [(scores[inside], episodes[inside])]
-        self.above += int(np.count_nonzero(above))
-        self.held = int(np.count_nonzero(inside))
-
-    def reaching(self, threshold: float) -> NDArray[np.int32]:
-        """Each episode's count of scores at or above a threshold in the band. Call this once."""
-        scores, episodes = self.scores()
-        np.add.at(self.counts, episodes[scores >= threshold], np.int32(1))
-        return self.counts
+        """Count the held scores above `high`, and drop those below `low`."""
+        band, above = self._band[: self.held], self.scores > high
+        np.add.at(self.counts, band["episode"][above], self.counts.dtype.type(1))
+        inside = band[(self.scores >= low) & ~above]
+        self._band[: len(inside)] = inside
+        self.above, self.held = self.above + int(np.count_nonzero(above)), len(inside)

@@ -67,9 +67,11 @@ class Estimate:
 
     @classmethod
     def of(cls, fractions: Floats) -> "Estimate":
-        count = len(fractions)
-        spread = 196 * float(fractions.std(ddof=1, dtype=np.float64)) / count**0.5 if count > 1 else None
-        return cls(100 * float(fractions.mean(dtype=np.float64)), spread)
+        count, mean = len(fractions), fractions.mean(dtype=np.float64)
+        # In parts, as `std` would copy all of a long test's values.
+        squares = sum(np.square(part - mean).sum() for part in np.array_split(fractions, 1 + count // 2**16))
+        spread = 196 * float(squares / (count - 1) / count) ** 0.5 if count > 1 else None
+        return cls(100 * float(mean), spread)
 
     def __str__(self) -> str:
         return f"{self.mean:.2f}" + ("" if self.ci95 is None else f" ± {self.ci95:.2f}")
