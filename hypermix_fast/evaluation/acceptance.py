@@ -7,7 +7,7 @@ from hypermix_fast.evaluation.metrics import Estimate, count_below
 
 TPR = 0.9
 
-_HELD = 2**15  # Until it holds this many known scores, the band is not narrowed.
+_HELD = 2**16  # Until it holds this many scores, the band is not narrowed.
 _MARGIN = 8.0  # The band's half-width, in standard errors of the threshold's rank.
 
 
@@ -31,11 +31,11 @@ class Acceptance:
         self.known.add(known, self.done, self.low, self.high)
         self.unknown.add(unknown, self.done, self.low, self.high)
         self.done += len(known)
-        if self.known.held > self.limit:
+        if self.known.held + self.unknown.held > self.limit:
             self.low, self.high = self._around_threshold(_MARGIN)[0]
             for side in self.known, self.unknown:
                 side.narrow(self.low, self.high)
-            self.limit = max(_HELD, 2 * self.known.held)
+            self.limit = max(_HELD, 2 * (self.known.held + self.unknown.held))
 
     def result(self) -> tuple[Floats, Estimate] | None:
         """Each episode's share of unknowns accepted, and their mean. None if the band missed the threshold.
@@ -82,7 +82,7 @@ class _Side:
         self.width, self.above, self.held = width, 0, 0
         self.counts = np.zeros(episodes, np.min_scalar_type(width))
         # One buffer, since many small arrays would fragment the heap between the engine's large ones.
-        self._band = np.empty(min(episodes * width, 2 * _HELD), [("score", "f8"), ("episode", "i4")])
+        self._band = np.empty(min(episodes * width, _HELD), [("score", "f8"), ("episode", "i4")])
 
     @property
     def scores(self) -> Floats:
