@@ -6,6 +6,7 @@ import numpy as np
 
 from hypermix_fast.common.arrays import Floats
 from hypermix_fast.common.errors import InputError
+from hypermix_fast.data.images.identity import has_fixed_camera
 from hypermix_fast.engines.protocol import Engine
 from hypermix_fast.engines.support import Mask
 from hypermix_fast.prediction.examples import Examples
@@ -61,7 +62,8 @@ def usable_examples(
 def shared(examples: Examples, others: Examples, problem: str) -> Mask:
     """The examples that are among `others`. They are refused, unless a false match could explain them."""
     identical, copies = examples.identical_to(others), examples.copies_of(others)
-    if identical.any() or copies.sum() > _FALSE_MATCHES * len(copies) * len(others.names):
+    many = copies.sum() > _FALSE_MATCHES * len(copies) * len(others.names)
+    if identical.any() or (many and not has_fixed_camera(others.hashes, others.labels)):
         raise InputError(f"{examples.names[(identical if identical.any() else copies).argmax()]} {problem}")
     return copies
 

@@ -18,6 +18,7 @@ from hypermix_fast.data.images.identity import (
     Hashes,
     find_among,
     group_copies,
+    has_fixed_camera,
     hash_pictures,
     hashes_from_text,
 )
@@ -78,12 +79,17 @@ class Examples:
 
     def copies_of(self, others: "Examples") -> Mask:
         """The rows that show one of `others`, perhaps re-encoded or resized."""
-        return find_among(self.hashes[:, :1], others.hashes, self.labels) | self.identical_to(others)
+        return self._matching(others, views=1) | self.identical_to(others)
 
     def bursts_of(self, others: "Examples") -> Mask:
         """The rows that are nearly the same shot as one of `others`."""
-        count = len(others.hashes)
-        return group_copies(np.concatenate([others.hashes, self.hashes]))[count:] < count
+        return self._matching(others, views=None)
+
+    def _matching(self, others: "Examples", views: int | None) -> Mask:
+        """These rows may have no classes, so those of `others` show whether the camera is fixed."""
+        hashes, count = np.concatenate([others.hashes, self.hashes])[:, :views], len(others.hashes)
+        labels = np.concatenate([others.labels, np.full(len(self.labels), -1)])
+        return group_copies(hashes, labels)[count:] < count
 
     def disputed(self) -> list[tuple[int, int]]:
         """(row, earlier row) for each image that seems to be a copy of one in another class."""
@@ -107,12 +113,13 @@ class Examples:
             np.concatenate([self.hashes, more.hashes]),
         )
         count, moved = len(self.names), np.zeros(len(self.names), bool)
-        copies = group_copies(both.hashes[:, :1], both.labels)
-        # Many old matches are shots from a fixed camera, and not copies of the new picture.
-        copies = np.where(
-            np.bincount(copies[:count], minlength=len(copies))[copies] > 2, np.arange(len(copies)), copies
-        )
-        for groups in (copies, _group_identical(both.features, both.hashes)):
+        same = [_group_identical(both.features, both.hashes)]
+        if not has_fixed_camera(both.hashes, both.labels):
+            copies = group_copies(both.hashes[:, :1])
+            # A match with many old images is one class under a fixed camera, and not a copy.
+            crowded = np.bincount(copies[:count], minlength=len(copies))[copies] > 2
+            same.append(np.where(crowded, np.arange(len(copies)), copies))
+        for groups in same:
             pairs = groups * len(numbers) + both.labels
             moved |= np.isin(groups[:count], groups[count:]) & ~np.isin(pairs[:count], pairs[count:])
         return both.without(np.flatnonzero(moved))

@@ -142,3 +142,11 @@ def test_random_transforms_are_pointed_out():
     random = np.random.default_rng(0)
     with pytest.warns(UserWarning, match="Leave random transforms out"):
         open_split(Refilled(lambda image, label: (random.permutation(image), label)))
+
+
+def test_labels_in_memory_may_spell_what_a_file_means_as_missing():
+    assert open_support(np.zeros((3, 8, 8, 3), np.uint8), ["NA", "EU", "null"]).classes == [
+        "EU",
+        "NA",
+        "null",
+    ]

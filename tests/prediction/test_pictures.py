@@ -90,6 +90,15 @@ def test_the_best_copy_stands_for_its_picture(fitted, model, tmp_path):
     np.testing.assert_allclose(answers(FewShotClassifier(model).fit(tmp_path)), answers(fitted), rtol=1e-4)
 
 
+def test_under_a_fixed_camera_add_and_calibrate_take_no_image_for_another(model):
+    images = np.stack([shot(0, 7)] * 12)
+    for row, image in enumerate(images):
+        image[8 * (row % 4) + 8 :][:5, 20 + 10 * (row % 2) :][:, :5] ^= 96 + row
+    classifier = FewShotClassifier(model).fit(images[:4], ["dent", "spot"] * 2, keep=1)
+    assert len(classifier.add(images[4:6], "scratch").labels) == 6
+    assert classifier.calibrate(np.concatenate([images[8:], SUPPORT[4:8]])).kept > 0.5
+
+
 def test_three_copies_are_too_few_for_a_threshold(model):
     with pytest.raises(InputError, match="count once"):
         FewShotClassifier(model).fit([SUPPORT[0], reencoded(SUPPORT[0]), shot(0, 5, 2)], "temple")

@@ -33,7 +33,7 @@ _TO_LUMA_AND_COLOUR = np.array([[0.299, 0.701, -0.299], [0.587, -0.587, -0.587],
 
 # 52 of 256 bits differ at a distance of about 0.15. Re-encoding a photo moves its pattern by under 0.1, and
 # different digits or steel surfaces are rarely within 0.2. The shots of a burst never line up exactly.
-_COPY_BITS, _BURST_BITS, _FEWEST_BITS = 52, 60, 8
+_COPY_BITS, _BURST_BITS = 52, 60
 # The camera's movement between the shots of a burst, as shares of the side.
 _SHIFTS, _ZOOMS = (0.0, -0.015, 0.015, -0.03, 0.03), (1.0, 1.025, 1.05)
 _UNRELATED_BITS, _SAMPLED_PAIRS = 112, 512  # Unrelated pictures differ in 128 bits, give or take 8.
@@ -78,6 +78,11 @@ def find_among(hashes: Hashes, others: Hashes, labels: Rows | None = None) -> ND
     return found
 
 
+def has_fixed_camera(hashes: Hashes, labels: Rows) -> bool:
+    """Whether even different classes look so alike that a match is no proof of a copy."""
+    return _tolerance(hashes[:, :1], labels) < 0.75 * _COPY_BITS
+
+
 def hashes_to_text(hashes: Hashes) -> str:
     """The plain views as one string, sorted and without repeats."""
     plain = np.ascontiguousarray(hashes[:, 0]).view(f"V{_BYTES}")
@@ -91,22 +96,22 @@ def hashes_from_text(text: str) -> Hashes:
 def _tolerance(hashes: Hashes, labels: Rows | None) -> float:
     """The most bits in which two hashes of one picture may differ.
 
-    Under a fixed camera even pictures of different classes are close, so the tolerance shrinks with their
-    typical distance.
+    Under a fixed camera even pictures of different classes are close, so the tolerance shrinks with the
+    distance of their nearer pairs, down to equal hashes alone.
     """
     most = _COPY_BITS if hashes.shape[1] == 1 else _BURST_BITS
     if labels is None or not len(labels):
         return most
     first, second = np.random.default_rng(0).integers(len(labels), size=(2, _SAMPLED_PAIRS))
     bits = np.bitwise_count(hashes[first, 0] ^ hashes[second, 0]).sum(1)[labels[first] != labels[second]]
-    share = float(np.median(bits)) / _UNRELATED_BITS if len(bits) else 1.0
-    return float(np.clip(most * share**2, _FEWEST_BITS, most))
+    share = float(np.quantile(bits, 0.15)) / _UNRELATED_BITS if len(bits) else 1.0
+    return most * min(share, 1.0) ** 3
 
 
 def _matches(
     hashes: Hashes, targets: NDArray[np.uint8], most: float, groups: Rows | None = None
 ) -> Iterator[tuple[Rows, Rows]]:
-    """Yield (rows of `hashes`, rows of `targets` [m, 32]) that match, but none within one of `groups`.
+    """Yield (rows of `hashes`, rows of `targets` [m, 32]) that match. Pairs within `groups` may be left out.
 
     Each search files the targets under a few of their bits, and compares a view with the one target that has
     the same bits there. So the cost is linear, and a close pair meets in at least one search.
@@ -115,6 +120,11 @@ def _matches(
         return
     probes = np.ascontiguousarray(hashes).reshape(-1, _BYTES)
     targets = np.ascontiguousarray(targets)
+    # Equal hashes are matched directly, as the searches can miss a pair in a crowd of very similar pictures.
+    both = np.concatenate([targets, hashes[:, 0]]).view(f"V{_BYTES}").ravel()
+    _, first, inverse = np.unique(both, return_index=True, return_inverse=True)
+    equal = first[inverse[len(targets) :]]
+    yield np.flatnonzero(equal < len(targets)), equal[equal < len(targets)]
     bits = int(np.clip(len(targets).bit_length() + 1, 8, 24))
     probe_bytes, target_bytes = (np.ascontiguousarray(part.T) for part in (probes, targets))
     for search in range(_SEARCHES):

@@ -11,8 +11,10 @@ from hypermix_fast.common.arrays import as_array
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.data.images.pixels import is_array
 
-# What numpy, pandas, R, Excel and databases write for a missing value. "None" is a common name for a class.
-MISSING = ("", "nan", "NaN", "<NA>", "NA", "N/A", "#N/A", "NULL", "null")
+# What numpy and pandas make of a missing value when they turn it into text.
+_MISSING_IN_MEMORY = ("", "nan", "NaN", "<NA>")
+# What R, Excel and databases also write in a file. "None" is a common name for a class.
+MISSING = (*_MISSING_IN_MEMORY, "NA", "N/A", "#N/A", "NULL", "null")
 
 
 def checked_labels(labels: Any) -> NDArray[Any]:
@@ -57,5 +59,5 @@ def check_spellings(names: Iterable[str], where: str = "the labels") -> None:
 
 def _is_missing(label: object) -> bool:
     if isinstance(label, str):
-        return label.strip() in MISSING
+        return label.strip() in _MISSING_IN_MEMORY
     return label != label if isinstance(label, Real) else not isinstance(label, bytes)
