@@ -83,9 +83,9 @@ def _source(part: dict) -> str:
 
 def _verdict(figure: list[float], target: float) -> str:
     value, half_width = figure
-    return ("met" if value >= target else "**missed**") + ", within noise" * (
-        abs(value - target) < half_width
-    )
+    if abs(value - target) < half_width:
+        return "on the line" if value >= target else "**missed**, narrowly"
+    return "met" if value >= target else "**missed**"
 
 
 def _targets(part: dict) -> str:
