@@ -14,7 +14,7 @@ import hypermix_fast as hm
 from hypermix_fast.data import ImageSet, synthetic_images, write_class_folders
 from hypermix_fast.models.backbone import resnet12_backbone
 from hypermix_fast.models.timm_models import TimmAdapter
-from hypermix_fast.training.rotation import PRESETS
+from hypermix_fast.training.presets import PRESETS
 
 SIZE = 32
 _SMALL_WIDTHS = 8, 16, 32, 64

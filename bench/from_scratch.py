@@ -21,7 +21,8 @@ from hypermix_fast.common.files import read_json, write_json
 from hypermix_fast.engines.engine import open_engine
 from hypermix_fast.models.backbone import resnet12_backbone
 from hypermix_fast.reproduction.paper import TABLES
-from hypermix_fast.training.rotation import PRESETS, RotationObjective
+from hypermix_fast.training.presets import PRESETS
+from hypermix_fast.training.rotation import RotationObjective
 
 RESULTS = ROOT / "docs" / "results" / "from-scratch.json"
 EPISODES = 10_000

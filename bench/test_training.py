@@ -12,8 +12,9 @@ from bench.assets import SIZE
 from bench.baselines.ops import augment_images
 from hypermix_fast.training.base_data import BaseData
 from hypermix_fast.training.meta import MetaObjective
+from hypermix_fast.training.presets import PRESETS
 from hypermix_fast.training.processes import World
-from hypermix_fast.training.rotation import PRESETS, RotationObjective
+from hypermix_fast.training.rotation import RotationObjective
 from hypermix_fast.training.settings import train_settings
 from hypermix_fast.training.step import Stepper
 

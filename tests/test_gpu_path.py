@@ -17,8 +17,9 @@ import hypermix_fast as hm
 from hypermix_fast.training import objective as objective_module
 from hypermix_fast.training.base_data import BaseData
 from hypermix_fast.training.meta import MetaObjective
+from hypermix_fast.training.presets import PRESETS
 from hypermix_fast.training.processes import World
-from hypermix_fast.training.rotation import PRESETS, RotationObjective
+from hypermix_fast.training.rotation import RotationObjective
 from hypermix_fast.training.settings import TrainSettings
 from hypermix_fast.training.step import Stepper
 from tests import tiny

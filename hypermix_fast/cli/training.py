@@ -36,6 +36,15 @@ def pretrain(
     data: Data,
     out: Out,
     preset: Annotated[str, Option(help="quick, best or paper.")] = "quick",
+    teacher: Annotated[
+        list[str] | None,
+        Option(
+            help="A model whose features to learn, in any form of --backbone. Repeat for several."
+        ),
+    ] = None,
+    backbone: Annotated[
+        str | None, Option(help="Start from this model folder, timm:NAME, hf:NAME or checkpoint file.")
+    ] = None,
     epochs: Annotated[float | None, Option(help="Default: the preset's.")] = None,
     batch_size: Annotated[
         int | None, Option(help="The total over all processes. Default: the preset's.")
@@ -53,7 +62,7 @@ def pretrain(
 ) -> None:
     """Train a ResNet-12 from random weights on the training classes."""
     settings = given(epochs=epochs, batch_size=batch_size, learning_rate=learning_rate)
-    settings |= given(mirror=mirror, flips=flips)
+    settings |= given(mirror=mirror, flips=flips, backbone=backbone, teachers=teacher)
     settings |= given(preset=preset, image_size=image_size, precision=precision, seed=seed, device=device)
     model = hm.pretrain(
         data, out, resume=resume, overwrite=overwrite, save_every=save_every, progress=True, **settings

@@ -205,7 +205,7 @@ class ResidualHead(Head):
         self.offset = nn.Parameter(torch.tensor(0.3))
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        start = normalize((self._unit_stages(features) - self.mean) @ self.whitening, dim=-1)
+        start = self.whitened(features)
         change = self.hypernetwork(start)
         unit = normalize(start + change[..., :-1], dim=-1)
         scale = self.log_scale.exp()
@@ -229,6 +229,10 @@ class ResidualHead(Head):
         values, vectors = torch.linalg.eigh(residuals.T @ residuals / len(x))
         relative = values.clamp_min(0) / values.mean().clamp_min(1e-12)
         self.whitening.copy_(gains[:, None] * (vectors * (1 + relative / shrinkage).rsqrt()) @ vectors.T)
+
+    def whitened(self, features: Tensor) -> Tensor:
+        """Features [..., D] after the centring and whitening, at unit length."""
+        return normalize((self._unit_stages(features) - self.mean) @ self.whitening, dim=-1)
 
     def _unit_stages(self, features: Tensor) -> Tensor:
         return torch.cat([normalize(part, dim=-1) for part in features.split(self.widths, -1)], -1)

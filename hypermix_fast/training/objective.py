@@ -1,5 +1,6 @@
 """What the training loop runs."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.ops.augment_images import augment_images, draw_augmentation
 
 Batch = dict[str, Tensor]
+Function = Callable[[Tensor], Tensor]
 
 # torch.compile takes about a minute, which pays off only in long runs.
 _COMPILE_FROM_IMAGES = 5_000_000
@@ -64,30 +66,39 @@ class ImageFeed:
         self.device = device = backbone.mean.device
         self.resident = device.type != "cuda" or pixels.nbytes < torch.cuda.mem_get_info(device)[0] / 2
         self.pixels = torch.from_numpy(pixels).to(device if self.resident else "cpu")
-        compiled = device.type == "cuda" and total_images >= _COMPILE_FROM_IMAGES
-        self._features = torch.compile(backbone.features, dynamic=False) if compiled else backbone.features
+        self._compiles = device.type == "cuda" and total_images >= _COMPILE_FROM_IMAGES
+        self._features = self.compiled(backbone.features)
+
+    def compiled(self, function: Function) -> Function:
+        """A function that each step calls, compiled if this run is long enough to gain from that."""
+        return torch.compile(function, dynamic=False) if self._compiles else function
 
     def rows(self, index: Tensor) -> Tensor:
         """What a batch carries for these images: their indices, or their pixels if those stay on the host."""
         return index if self.resident else self.pixels[index]
 
-    def augment(self, rows: Tensor, params: Tensor) -> Tensor:
-        """`rows(index [...])` and params [..., 7] -> normalised images [B, 3, H, W]."""
+    def augment(self, rows: Tensor, params: Tensor, lam: Tensor | None = None) -> Tensor:
+        """`rows(index [...])` and params [..., 7] -> normalised images [B, 3, H, W].
+
+        With `lam`, the last axis of `index` holds pairs to mix, and the first of each has that weight.
+        """
         if self.resident:
             images, index = self.pixels, rows.flatten()
         else:
             images = rows.flatten(0, -4)
             index = torch.arange(len(images), device=self.device)
+        params = params.flatten(0, -2)
+        if lam is not None:
+            index, params, lam = index.reshape(-1, 2), params.reshape(-1, 2, 7), lam.flatten()
         mean, std = self.backbone.mean, self.backbone.std
         dtype = torch.bfloat16 if self.bf16 else torch.float32
-        return augment_images(
-            images, index, params.flatten(0, -2), mean, std, reflect=self.reflect, dtype=dtype
-        )
+        return augment_images(images, index, params, mean, std, lam=lam, reflect=self.reflect, dtype=dtype)
 
-    def features(self, x: Tensor) -> Tensor:
+    def features(self, x: Tensor, run: Function | None = None) -> Tensor:
+        """Outside the steps, pass the backbone's own `features` as `run`, so that nothing is compiled."""
         # A CUDA graph must redo the casts of the weights at each replay, so they may not be cached.
         with torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
-            return self._features(x).float()
+            return (run or self._features)(x).float()
 
 
 def draw_params(count: int, padding: int, jitter: float, flips: bool | None, generator: Generator) -> Tensor:

@@ -1,6 +1,6 @@
 """What both commands settle before they train: the backbone, the splits, and the identity of the run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -9,7 +9,7 @@ import torch
 from hypermix_fast.common.errors import printable
 from hypermix_fast.common.progress import note
 from hypermix_fast.data import RESIZE_RULE, DataSource, Resize
-from hypermix_fast.models.sources import BackboneSource, history_of, open_start
+from hypermix_fast.models.sources import BackboneSource, history_of, open_start, trained_classes
 from hypermix_fast.training.base_data import BaseData
 from hypermix_fast.training.decoded import decode_once
 from hypermix_fast.training.holdout import at_most, open_splits
@@ -41,9 +41,10 @@ class Inputs:
         min_classes: int,
         earlier: Record | None,
         lenient: bool = False,
+        teachers: Sequence[BackboneSource] = (),
     ) -> None:
         history = history_of(source)
-        seen = history.get("training_classes", ())
+        seen = [name for each in (source, *teachers) for name in trained_classes(each)]
         self.given, self.choices = open_splits(data, seed, min_classes, seen, lenient)
         self._fingerprints = describe_data(self.given.train, self.given.val)
         self.version = earlier["version"] if earlier else VERSION

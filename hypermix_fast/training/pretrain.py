@@ -1,35 +1,32 @@
 """Pretraining, from data to a backbone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from hypermix_fast.common.errors import check_choice
 from hypermix_fast.common.files import StrPath
 from hypermix_fast.data import DataSource
+from hypermix_fast.data.images.identity import hashes_from_text, hashes_to_text
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.devices import DeviceName
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.resnet12 import ResNet12
-from hypermix_fast.models.sources import BackboneSource
+from hypermix_fast.models.sources import BackboneSource, open_backbone
 from hypermix_fast.training.base_data import BaseData, first_honest
+from hypermix_fast.training.distillation import DistillationObjective
 from hypermix_fast.training.fields import as_record, refuse_unused, with_changes
 from hypermix_fast.training.holdout import at_most
 from hypermix_fast.training.loop import fit
 from hypermix_fast.training.plan import Inputs, begin
+from hypermix_fast.training.presets import PRESETS, STUDENT
+from hypermix_fast.training.pretrain_settings import SHOTS, WAYS, PretrainSettings, can_halve, shift_in_pixels
 from hypermix_fast.training.processes import join_world, seeded
-from hypermix_fast.training.rotation import (
-    PRESETS,
-    SHOTS,
-    WAYS,
-    PretrainSettings,
-    RotationObjective,
-    can_halve,
-    shift_in_pixels,
-)
-from hypermix_fast.training.run import Callback, Record, Run
+from hypermix_fast.training.rotation import RotationObjective
+from hypermix_fast.training.run import Callback, Record, Run, describe_backbone
 from hypermix_fast.training.symmetry import MIRROR, ROTATION
 from hypermix_fast.training.validation import QUERIES, measure_features, store_thresholds
 
@@ -43,6 +40,7 @@ def pretrain(
     *,
     preset: str = "quick",
     backbone: BackboneSource | None = None,
+    teachers: Sequence[BackboneSource] = (),
     image_size: int | None = None,
     device: DeviceName = "auto",
     resume: bool = False,
@@ -59,6 +57,7 @@ def pretrain(
         out: The folder for checkpoints, metrics and the model. With None, nothing is written.
         preset: "quick", "best" or "paper". It gives the defaults of `settings`.
         backbone: Any model or module to start from, which is copied. The default is a new ResNet-12.
+        teachers: Models whose joined features the backbone learns to match, in place of the labels.
         image_size: The side of the images. The default is the backbone's own, or else the data's.
         device: "auto", "cpu", "cuda", "cuda:N" or another torch device.
         resume: Continue the run in `out`, or start it if there is none.
@@ -68,37 +67,49 @@ def pretrain(
         progress: Show progress on stderr.
         **settings: Fields of `PretrainSettings`, such as `epochs` or `seed`. docs/training.md lists them.
     """
-    asked = pretrain_settings(preset, settings)
+    asked = pretrain_settings(preset, settings, bool(teachers))
     options: dict[str, Any] = {"save_every": save_every, "callback": callback, "progress": progress}
     with (
         join_world(device) as world,
         Run(world, None, out, resume=resume, overwrite=overwrite, **options) as run,
     ):
 
-        def plan(earlier: Record | None) -> tuple[Record, tuple[Inputs, PretrainSettings]]:
+        def plan(earlier: Record | None) -> tuple[Record, tuple[Inputs, PretrainSettings, list[Backbone]]]:
             with seeded(asked.seed, world.device):
                 source = ResNet12(asked.widths, asked.pooling) if backbone is None else backbone
-                inputs = Inputs(data, source, image_size, asked.seed, WAYS + 1, earlier)
+                inputs = Inputs(data, source, image_size, asked.seed, WAYS + 1, earlier, teachers=teachers)
+                size = inputs.backbone.image_size
+                opened = [
+                    open_backbone(t, None, size).float().with_options(stages=1, mirror=False)
+                    for t in teachers
+                ]
             inputs.check_validation(WAYS, SHOTS)
             inputs.keep_pixels(_VALIDATION_PER_CLASS, run.progress)
-            chosen = settle(inputs, preset, settings, backbone is not None, run.progress)
-            return inputs.identity("pretrain", as_record(chosen)), (inputs, chosen)
+            chosen = settle(inputs, preset, settings, backbone is not None, run.progress, bool(teachers))
+            record = as_record(chosen) | {"teachers": [describe_backbone(t) for t in opened] or None}
+            return inputs.identity("pretrain", record), (inputs, chosen, opened)
 
-        return pretrain_on(*begin(run, plan), run)
+        inputs, chosen, opened = begin(run, plan)
+        return pretrain_on(inputs, chosen, run, opened)
 
 
-def pretrain_settings(preset: str, changes: Mapping[str, Any]) -> PretrainSettings:
+def pretrain_settings(preset: str, changes: Mapping[str, Any], taught: bool = False) -> PretrainSettings:
     check_choice("the preset", preset, list(PRESETS))
-    return with_changes(PRESETS[preset], changes)
+    return with_changes(STUDENT if taught else PRESETS[preset], changes)
 
 
 def settle(
-    inputs: Inputs, preset: str, changes: Mapping[str, Any], has_backbone: bool, progress: bool
+    inputs: Inputs,
+    preset: str,
+    changes: Mapping[str, Any],
+    has_backbone: bool,
+    progress: bool,
+    taught: bool = False,
 ) -> PretrainSettings:
     """The settings to run with. What the user did not set is fitted to the backbone and the data."""
-    chosen, backbone = pretrain_settings(preset, changes), inputs.backbone
+    chosen, backbone = pretrain_settings(preset, changes, taught), inputs.backbone
     if inputs.is_current:
-        refuse_unused(changes, PRESETS[preset], _unused(chosen, backbone, has_backbone))
+        refuse_unused(changes, pretrain_settings(preset, {}, taught), _unused(chosen, backbone, has_backbone))
         if _all_adamw(chosen, backbone) and "learning_rate" not in changes:
             chosen = replace(chosen, learning_rate=_ALL_ADAMW_RATE)
     if inputs.merges_classes(MIRROR, progress):
@@ -126,13 +137,17 @@ def _all_adamw(settings: PretrainSettings, backbone: Backbone) -> bool:
     return settings.optimizer == "muon" and not backbone.adapter.scale_free
 
 
-def pretrain_on(inputs: Inputs, settings: PretrainSettings, run: Run) -> HyperMix:
+def pretrain_on(
+    inputs: Inputs, settings: PretrainSettings, run: Run, teachers: Sequence[Backbone] = ()
+) -> HyperMix:
     """Run the pretraining that `run` has begun."""
     backbone = inputs.backbone.to(run.world.device)
     if run.finished:
         return run.result(HyperMix(backbone, "cosine"))
     if not inputs.is_current and _all_adamw(settings, backbone):
         settings = replace(settings, learning_rate=_ALL_ADAMW_RATE)  # That version ignored the setting.
+    if teachers:
+        backbone.history = _joined_history([backbone, *teachers])
     choices = (
         BaseData(
             backbone, s.train, s.val and at_most(s.val, _VALIDATION_PER_CLASS), run.progress, spare=s.spare
@@ -144,7 +159,17 @@ def pretrain_on(inputs: Inputs, settings: PretrainSettings, run: Run) -> HyperMi
     model = HyperMix(backbone, "cosine")
     with seeded(settings.seed, run.world.device):
         torch.set_rng_state(inputs.random_state)
-        objective = RotationObjective(model, data.train, data.val, settings, run.progress)
+        common = data.train, data.val, settings, run.progress
+        objective = (
+            DistillationObjective(model, teachers, *common) if teachers else RotationObjective(model, *common)
+        )
     validation = fit(objective, run, settings.seed, validate_start=False)
     store_thresholds(model, measure_features(model, data, frozen=False))
     return run.finish(model, validation, data.train, data.val)
+
+
+def _joined_history(backbones: Sequence[Backbone]) -> Record:
+    """A student has learned from all that its teachers trained on, so the leak checks must know of it."""
+    classes = [name for each in backbones for name in each.history.get("training_classes", ())]
+    hashes = np.concatenate([hashes_from_text(each.history.get("training_images", "")) for each in backbones])
+    return {"training_classes": list(dict.fromkeys(classes)), "training_images": hashes_to_text(hashes)}

@@ -24,6 +24,7 @@ from hypermix_fast.training.processes import World
 # Version 2 screens the validation images and checks for mirrored classes. Older runs resume without either.
 VERSION = 2
 _OLDER_IDENTITY: dict[str, Any] = {"version": 1, "merged_by": [], "flips": None, "guarded": False}
+_OLDER_PRETRAINING: dict[str, Any] = {"schedule": None, "cutout": 0.0, "mixup": 0.0}
 _FIRST_STAGE = ".hypermix-pretraining"  # a folder in `out`, while a run that pretrains first is unfinished
 _AFRESH = "To start afresh, pass --overwrite"
 
@@ -91,11 +92,11 @@ class Run:
             )
         if self._resume and (folder / CHECKPOINT).exists():
             self.checkpoint = read_tensors(folder / CHECKPOINT, "checkpoint")
-            self.earlier = _OLDER_IDENTITY | self.checkpoint[1]["identity"]
+            self.earlier = _completed(self.checkpoint[1]["identity"])
         elif self._resume and not unfinished and (folder / CONFIG).exists():
             config = read_config(folder, "model", *["export"] * self._overwrite)
             if config["kind"] == "model":
-                self.earlier = _OLDER_IDENTITY | config["history"].get("settings", {})
+                self.earlier = _completed(config["history"].get("settings", {}))
         if self.output:
             # A run that is being resumed was allowed here when it began.
             resumed = self._resume and (unfinished or self.earlier is not None)
@@ -197,6 +198,14 @@ class Run:
         load_state(model, tensors, self.folder / WEIGHTS)
         model.history = config["history"]
         return model.eval()
+
+
+def _completed(identity: Record) -> Record:
+    """A recorded identity, with the values that its run had for the settings that were added since."""
+    identity = _OLDER_IDENTITY | _OLDER_PRETRAINING | identity
+    if identity.get("pretraining"):
+        identity["pretraining"] = _OLDER_PRETRAINING | identity["pretraining"]
+    return identity
 
 
 def check_same(before: dict[str, Any], now: dict[str, Any], folder: Path, advice: str) -> None:

@@ -31,8 +31,8 @@ from hypermix_fast.training.meta_data import (
 )
 from hypermix_fast.training.plan import Inputs, begin
 from hypermix_fast.training.pretrain import pretrain_on, pretrain_settings, settle
+from hypermix_fast.training.pretrain_settings import WAYS, PretrainSettings
 from hypermix_fast.training.processes import join_world, seeded
-from hypermix_fast.training.rotation import WAYS, PretrainSettings
 from hypermix_fast.training.run import Callback, Record, Run, weights_digest
 from hypermix_fast.training.settings import TrainSettings, train_settings, unused_settings
 from hypermix_fast.training.symmetry import MIRROR

@@ -9,7 +9,8 @@ from hypermix_fast.training.base_data import BaseData
 from hypermix_fast.training.fields import with_changes
 from hypermix_fast.training.meta import MetaObjective
 from hypermix_fast.training.muon import Muon, orthogonalize
-from hypermix_fast.training.rotation import PRESETS, RotationObjective
+from hypermix_fast.training.presets import PRESETS
+from hypermix_fast.training.rotation import RotationObjective
 from hypermix_fast.training.settings import TrainSettings, train_settings
 from hypermix_fast.training.small_maps import DenseSmallMaps
 from tests import tiny
