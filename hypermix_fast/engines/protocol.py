@@ -69,5 +69,8 @@ class Engine(Protocol):
     def score_queries(self, weights: Any, table: Any, queries: Indices, score: str) -> tuple[Floats, Indices]:
         """Score queries [Q] against the result of `to_device`."""
 
+    def describe(self) -> dict[str, Any]:
+        """What a report records: the `network`, a digest of the `weights`, `mirror` and `precision`."""
+
     def copy_model(self, folder: Path) -> None:
         """Write the model's files into an empty folder, which `open_engine` can then open."""

@@ -18,6 +18,7 @@ from hypermix_fast.common.errors import HyperMixError, InputError, check_choice
 from hypermix_fast.data import Resize
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.data.images.batches import Reader
+from hypermix_fast.data.sets.cache import digest
 from hypermix_fast.engines.batching import CHUNK_FLOATS, gpu_batch_size
 from hypermix_fast.engines.cache import FeatureCache, cache_limit
 from hypermix_fast.engines.forking import survive_fork
@@ -106,6 +107,15 @@ class TorchEngine:
         model = HyperMix(self.backbone, self.head, self.default_score)  # type: ignore[arg-type]
         model.history = self.history
         return model
+
+    def describe(self) -> dict[str, Any]:
+        head, backbone, _ = self._modules
+        return {
+            "network": backbone and type(backbone.network).__name__,
+            "weights": digest(_row_sums([head] if backbone is None else [backbone, head])),
+            "mirror": backbone and backbone.mirror,
+            "precision": self.precision,
+        }
 
     def copy_model(self, folder: Path) -> None:
         self._check_process()
@@ -299,6 +309,17 @@ def _identity(backbone: Backbone) -> tuple[object, ...]:
     libraries = [torch, sys.modules[_library(network)]]
     settings = backbone.adapter.describe(network), backbone.normalisation, backbone.stages, backbone.mirror
     return weights.digest(), repr(network), settings, [library.__version__ for library in libraries]
+
+
+def _row_sums(modules: list[nn.Module]) -> list[str]:
+    """The bits of each row of the weights, summed as integers, which is exact on every device.
+
+    Copying all weights from a GPU to hash them would take about as long as a whole evaluation.
+    """
+    tensors = [value for part in modules for value in part.state_dict().values() if torch.is_tensor(value)]
+    bits = [torch.atleast_2d(tensor).float().view(torch.int32) for tensor in tensors]
+    sums = [rows.sum(tuple(range(1, rows.ndim)), dtype=torch.int32) for rows in bits]
+    return [torch.cat(sums).cpu().numpy().tobytes().hex()] if sums else []
 
 
 def _on_host(array: NDArray[Any]) -> Tensor:

@@ -52,6 +52,45 @@ def fpr_at_tpr(known: ArrayLike, unknown: ArrayLike, tpr: float = 0.9) -> Floats
     return result
 
 
+def aupr(known: ArrayLike, unknown: ArrayLike) -> Floats:
+    """The area under the precision-recall curve, as scikit-learn's average precision: [...].
+
+    Known is the positive class. For unknown as the positive class, call `aupr(-unknown, -known)`.
+
+    Args:
+        known: The known queries' scores [..., K]. Higher means more likely known.
+        unknown: The unknown queries' scores [..., U].
+    """
+    known, unknown = _checked(known, unknown)
+    # A stable sort puts a known score before the unknown ones that it ties with, so a threshold at that
+    # score accepts them all. Known scores that tie share the threshold of the first.
+    ranked, count = np.sort(known, axis=-1), known.shape[-1]
+    order = np.argsort(np.concatenate([ranked, unknown], axis=-1), axis=-1, kind="stable")
+    places = np.nonzero(order < count)[-1].reshape(ranked.shape)
+    is_new = np.diff(ranked, axis=-1, prepend=ranked[..., :1]) != 0
+    first = np.maximum.accumulate(is_new * np.arange(count), axis=-1)
+    accepted = order.shape[-1] - np.take_along_axis(places, first, axis=-1)
+    result: Floats = ((count - first) / accepted).mean(axis=-1)
+    return result
+
+
+def oscr(known: ArrayLike, unknown: ArrayLike, correct: ArrayLike) -> Floats:
+    """The area under the open-set classification rate curve (Dhamija et al., 2018): [...].
+
+    It is the probability that a known query is classified rightly and also outscores an unknown one, where a
+    tie counts half.
+
+    Args:
+        known: The known queries' scores [..., K]. Higher means more likely known.
+        unknown: The unknown queries' scores [..., U].
+        correct: Whether each known query was classified rightly [..., K].
+    """
+    known, unknown = (scores.astype(np.float64) for scores in _checked(known, unknown))
+    if (correct := as_array(correct)).shape != known.shape or not np.isin(correct, (0, 1)).all():
+        raise InputError(f"correct must hold True or False for each known score, in shape {known.shape}")
+    return auroc(np.where(correct, known, np.finfo(np.float64).min), unknown)
+
+
 def count_below(count: int, tpr: float) -> int:
     """How many of `count` known scores may lie below a threshold that keeps at least `tpr` of them."""
     # Comparing shares avoids the rounding in ceil(tpr * count).
@@ -75,6 +114,14 @@ class Estimate:
 
     def __str__(self) -> str:
         return f"{self.mean:.2f}" + ("" if self.ci95 is None else f" ± {self.ci95:.2f}")
+
+
+def paired_difference(first: ArrayLike, second: ArrayLike) -> Estimate:
+    """`first` minus `second`, from their fractions on the same episodes.
+
+    An episode that is hard for one is mostly hard for both, so the interval is far tighter than their own.
+    """
+    return Estimate.of(np.subtract(first, second))
 
 
 def _wins(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:

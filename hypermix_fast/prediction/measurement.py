@@ -9,10 +9,10 @@ import numpy as np
 
 from hypermix_fast.common.arrays import Floats
 from hypermix_fast.common.errors import printable
+from hypermix_fast.common.text import aligned, listed
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.engines.support import Mask
 from hypermix_fast.evaluation.metrics import auroc
-from hypermix_fast.prediction.text import aligned, listed
 
 NO_CLASS = -1
 _Z = NormalDist().inv_cdf(0.975)

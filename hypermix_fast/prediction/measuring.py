@@ -13,6 +13,7 @@ import numpy as np
 
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.files import StrPath
+from hypermix_fast.common.text import some_of
 from hypermix_fast.data import open_support
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.data.images.identity import find_among
@@ -21,7 +22,7 @@ from hypermix_fast.prediction.examples import Examples
 from hypermix_fast.prediction.measurement import NO_CLASS, Measurement
 from hypermix_fast.prediction.page import check_page_path, write_page
 from hypermix_fast.prediction.report import report_html
-from hypermix_fast.prediction.text import UNKNOWN, some_of
+from hypermix_fast.prediction.text import UNKNOWN
 
 # A hyphen after a letter joins words. Before a number alone, it is a minus sign.
 _SPACING = re.compile(r"\s+|(?<=[^\W\d])[_-]+(?=\w)")

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from hypermix_fast.common.text import aligned, listed, some_of
 from hypermix_fast.prediction.classifier import FewShotClassifier
 from hypermix_fast.prediction.measurement import Measurement, confusion_lines
-from hypermix_fast.prediction.text import aligned, listed, some_of
 
 _FEW = 3  # With fewer photos, a class cannot show how much it varies.
 _CLASS_ROWS = 30

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hypermix_fast.evaluation.metrics import Estimate
+from hypermix_fast.evaluation.metrics import Estimate, paired_difference
 from hypermix_fast.evaluation.report import METRICS
 from hypermix_fast.reproduction import paper
 from hypermix_fast.reproduction.default_experiments import (
@@ -100,11 +100,11 @@ def _claim(cells: Cells, better: str, worse: str, test: str, metric: str) -> dic
 
 
 def _gains(cells: Cells, row: str, base: str | None, test: str) -> dict[str, Any]:
-    """Differences within each episode, which are far tighter than the two rows' own intervals."""
     if base is None:
         return {}
     return {
-        m: _estimate(np.subtract(cells[row][test][m], cells[base][test][m])) for m in ("accuracy", "auroc")
+        m: _rounded(asdict(paired_difference(cells[row][test][m], cells[base][test][m])))
+        for m in ("accuracy", "auroc")
     }
 
 

@@ -17,6 +17,7 @@ from hypermix_fast.common.outputs import CONFIG
 from hypermix_fast.data import Resize
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.data.images.pixels import Pixels
+from hypermix_fast.data.sets.cache import digest
 from hypermix_fast.engines.batching import CHUNK_FLOATS
 from hypermix_fast.engines.cache import FeatureCache, cache_limit
 from hypermix_fast.engines.onnx import folder as files
@@ -285,6 +286,16 @@ class EpisodeScorer:
         inputs = {"weights": weights, "vectors": table.vectors, "queries": queries[None]}
         values, best = _score(self.graph(files.QUERIES), inputs, choose_score(self, score))
         return values[0], best[0]
+
+    def describe(self) -> dict[str, Any]:
+        """What a report records: the `network`, a digest of the `weights`, `mirror` and `precision`."""
+        config, graphs = self.config, (files.BACKBONE, files.HYPERNETWORK, files.HEAD)
+        return {
+            "network": config["network"].get("name", config["network"]["kind"]),
+            "weights": digest(config["files"][name]["sha256"] for name in graphs),
+            "mirror": config["mirror"],
+            "precision": self.precision,
+        }
 
     def copy_model(self, folder: Path) -> None:
         """Copy the export, without a classifier that is baked into it.
