@@ -10,10 +10,12 @@ _HOMES = {
     "data": ["ImageSet", "open_split", "read_image", "read_images"],
     "data.episodes": ["EpisodeSampler"],
     "common.errors": ["HyperMixError", "InputError"],
+    "evaluation.comparison": ["Comparison", "compare"],
     "evaluation.detectors": ["Mahalanobis", "Odin"],
     "evaluation.embedded": ["EpisodeBatch"],
     "evaluation.evaluator": ["evaluate", "evaluate_features"],
-    "evaluation.metrics": ["auroc", "fpr_at_tpr"],
+    "evaluation.metrics": ["aupr", "auroc", "fpr_at_tpr", "oscr"],
+    "evaluation.queries": ["Queries"],
     "evaluation.report": ["Report"],
     "export.exporter": ["export_onnx"],
     "engines.onnx.scorer": ["EpisodeScorer"],
@@ -45,13 +47,18 @@ if TYPE_CHECKING:
     from hypermix_fast.data import read_images as read_images
     from hypermix_fast.data.episodes import EpisodeSampler as EpisodeSampler
     from hypermix_fast.engines.onnx.scorer import EpisodeScorer as EpisodeScorer
+    from hypermix_fast.evaluation.comparison import Comparison as Comparison
+    from hypermix_fast.evaluation.comparison import compare as compare
     from hypermix_fast.evaluation.detectors import Mahalanobis as Mahalanobis
     from hypermix_fast.evaluation.detectors import Odin as Odin
     from hypermix_fast.evaluation.embedded import EpisodeBatch as EpisodeBatch
     from hypermix_fast.evaluation.evaluator import evaluate as evaluate
     from hypermix_fast.evaluation.evaluator import evaluate_features as evaluate_features
+    from hypermix_fast.evaluation.metrics import aupr as aupr
     from hypermix_fast.evaluation.metrics import auroc as auroc
     from hypermix_fast.evaluation.metrics import fpr_at_tpr as fpr_at_tpr
+    from hypermix_fast.evaluation.metrics import oscr as oscr
+    from hypermix_fast.evaluation.queries import Queries as Queries
     from hypermix_fast.evaluation.report import Report as Report
     from hypermix_fast.export.exporter import export_onnx as export_onnx
     from hypermix_fast.models.adapter import Adapter as Adapter

@@ -30,6 +30,7 @@ for command in (
     training.pretrain,
     training.train,
     evaluation.evaluate,
+    evaluation.compare,
     evaluation.reproduce,
     prediction.doctor,
 ):

@@ -1,5 +1,7 @@
 """Arguments that several commands take."""
 
+import io
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,3 +24,9 @@ Shots = Annotated[int, Option(help="Support images a class.")]
 def given(**options: Any) -> dict[str, Any]:
     """The options that the user set, so that a preset decides the rest."""
     return {name: value for name, value in options.items() if value is not None}
+
+
+def prepare_output(encoding: str | None = None) -> None:
+    """A name that the terminal cannot show must not stop the command."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")

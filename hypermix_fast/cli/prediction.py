@@ -1,6 +1,5 @@
 """The commands for users' own photos: fit, measure and predict. Also doctor, which checks an installation."""
 
-import io
 import json
 import sys
 from contextlib import nullcontext
@@ -9,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from hypermix_fast.cli.options import Device, ImageSize, Json, Out, Overwrite
+from hypermix_fast.cli.options import Device, ImageSize, Json, Out, Overwrite, prepare_output
 from hypermix_fast.common.errors import InputError, printable
 from hypermix_fast.common.files import check_writable
 from hypermix_fast.common.outputs import CONFIG, EXAMPLES, WEIGHTS, claim
@@ -97,7 +96,7 @@ def fit(
         raise InputError(
             f"{out} is inside {photos}, where it would be taken for a class: choose another --out"
         )
-    _prepare_output()
+    prepare_output()
     options = Options(keep, threshold, known, unknown, adapt, image_size, precision, device, cache)
     images = open_support(photos) if photos else None
     with claim(out) as output:
@@ -144,7 +143,7 @@ def measure(
             f"give the classifier's folder, or an exported folder that has {EXAMPLES}"
         )
     _check_report(report)
-    _prepare_output()
+    prepare_output()
     options = Options(threshold=threshold, precision=precision, device=device, cache=cache)
     images = open_support(folder)
     result = measuring.measure(open_classifier(classifier, options), images, report=report)
@@ -192,7 +191,7 @@ def predict(
 
     if as_json and as_csv:
         raise InputError("choose one of --json and --csv")
-    _prepare_output("utf-8" if as_csv else None)
+    prepare_output("utf-8" if as_csv else None)
     if sys.stdout is None and not (report or sort_into):
         raise InputError("standard output is closed, so the answers would be lost: pass --report FILE.html")
     style = "json" if as_json else "csv" if as_csv else "table"
@@ -214,12 +213,6 @@ def doctor(device: Device = "auto") -> None:
     print(*findings, sep="\n")
     if any(finding.fatal for finding in findings):
         raise Exit(1)
-
-
-def _prepare_output(encoding: str | None = None) -> None:
-    """A name that the terminal cannot show must not stop the command."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
 def _check_report(report: Path | None) -> None:

@@ -38,9 +38,7 @@ def pretrain(
     preset: Annotated[str, Option(help="quick, best or paper.")] = "quick",
     teacher: Annotated[
         list[str] | None,
-        Option(
-            help="A model whose features to learn, in any form of --backbone. Repeat for several."
-        ),
+        Option(help="A model whose features to learn, in any form of --backbone. Repeat for several."),
     ] = None,
     backbone: Annotated[
         str | None, Option(help="Start from this model folder, timm:NAME, hf:NAME or checkpoint file.")

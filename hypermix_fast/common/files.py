@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from hypermix_fast.common.errors import InputError
 
@@ -104,6 +104,20 @@ def atomic(path: StrPath) -> Iterator[Path]:
     with created(path.parent), scratch_folder(path.parent) as scratch:
         yield scratch / path.name
         move_files(scratch, path.parent)
+
+
+def check_new_file(path: StrPath) -> None:
+    if Path(path).exists():
+        raise InputError(f"{path} exists already: choose another file")
+    check_writable(Path(path).parent)
+
+
+@contextmanager
+def new_text_file(path: StrPath) -> Iterator[TextIO]:
+    """Write a file that does not exist yet, whole or not at all."""
+    check_new_file(path)
+    with atomic(path) as scratch, scratch.open("w", encoding="utf-8") as file:
+        yield file
 
 
 def write_json(path: StrPath, value: object) -> None:

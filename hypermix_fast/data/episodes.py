@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -75,7 +75,10 @@ class EpisodeSampler:
         n_shot: The support images of each class.
         n_query: The known queries of each class.
         n_unknown: The queries from classes outside the episode.
-        unknown_classes: How many classes those come from, in equal shares. With 0, they come from all others.
+        unknown_classes: How many classes those come from, in shares as equal as possible. With 0, they come
+            from all others.
+        unknown_labels: The class of each image of a second set, which then supplies the unknown queries.
+            Its image i has the index `len(labels) + i`.
         noise: The share of each class's support to replace with images of one class outside the episode.
         outliers: "ine-ooe" gives each unknown query an in-episode `partner` to be mixed with. "ine-ine" makes
             both from in-episode images of different classes. "novel" gives no partners.
@@ -93,6 +96,7 @@ class EpisodeSampler:
         n_query: int = 2,
         n_unknown: int = 10,
         unknown_classes: int = 0,
+        unknown_labels: ArrayLike | None = None,
         noise: float = 0.0,
         outliers: Outliers = "novel",
         class_names: Sequence[str] | None = None,
@@ -102,51 +106,54 @@ class EpisodeSampler:
         check_range("the number of episodes", episodes, 1, MAX_EPISODES)
         check_range("the seed", seed, 0)
         self.episodes, self.seed, self._epoch = episodes, seed, 0
-        check_range("the number of ways", n_way, 2, MAX_WAYS)
-        check_range("the number of shots", n_shot, 1)
-        check_range("the number of queries a class", n_query, 1)
-        check_range("the number of unknown queries", n_unknown, 0)
-        check_range("noise", noise, 0, 1)
-        check_choice("outliers", outliers, get_args(Outliers))
-        if unknown_classes and n_unknown % unknown_classes:
-            raise InputError(f"{n_unknown} unknown queries do not divide among {unknown_classes} classes")
+        self._second_set = unknown_labels is not None
+        needed = images_needed(
+            n_way, n_shot, n_query, n_unknown, unknown_classes, noise, outliers, self._second_set
+        )
         self.n_way, self.n_shot, self.n_query, self.n_unknown = n_way, n_shot, n_query, n_unknown
         self.unknown_classes, self.outliers = unknown_classes, outliers
         self.n_noisy = int(noise * n_shot + 0.5)
         if noise and not 0 < self.n_noisy < n_shot:
             raise InputError(f"noise {noise} would replace {self.n_noisy} of a class's {n_shot} shots")
-        self._spare = -(-n_unknown // n_way) * get_args(Outliers).index(outliers)
+        self._spare = _spare_images(n_way, n_unknown, outliers)
         self._per_class = n_shot + n_query + self._spare
 
-        labels = as_array(labels)
-        if labels.ndim != 1:
-            raise InputError(f"labels must have one axis, not shape {labels.shape}")
-        if any(label is None or label != label for label in set(labels.tolist())):
-            raise InputError("some labels are NaN or None")
-        values, self._sizes = np.unique(labels, return_counts=True)
-        self._order = np.argsort(labels, kind="stable")
+        # The classes of a second set follow the `_own` ones.
+        values, dense = index_labels(labels)
+        self._own, names = len(values), values.tolist()
+        if unknown_labels is not None:
+            others, more = index_labels(unknown_labels)
+            names, dense = names + others.tolist(), np.concatenate([dense, more + self._own])
+        self._sizes, self._order = np.bincount(dense), np.argsort(dense, kind="stable")
         self._starts = self._sizes.cumsum() - self._sizes
-        self._check_enough([class_names[v] if class_names else str(v) for v in values])
+        self._check_enough([class_names[v] if class_names else str(v) for v in names], needed)
 
-    def _check_enough(self, names: list[str]) -> None:
-        others = max(self.unknown_classes + self.n_way * bool(self.n_noisy), min(self.n_unknown, 1))
-        if len(names) < self.n_way + others:
+    def _check_enough(self, names: list[str], fewest: tuple[int, int]) -> None:
+        own, second = np.split(self._sizes, [self._own])
+        n_unknown, classes = (0, 0) if self._second_set else (self.n_unknown, self.unknown_classes)
+        others = max(classes + self.n_way * bool(self.n_noisy), min(n_unknown, 1))
+        if len(own) < self.n_way + others:
+            outside = f" plus {others} outside the episode" if others else ""
             raise InputError(
-                f"too few classes: there are {len(names)}, and {self.n_way} ways plus {others} "
-                f"outside the episode need {self.n_way + others}"
+                f"too few classes: there are {len(own)}, and {self.n_way} ways{outside} "
+                f"need {self.n_way + others}"
             )
-        needed = max(self._per_class, self.n_unknown // self.unknown_classes if self.unknown_classes else 0)
-        smallest = int(self._sizes.argmin())
-        if self._sizes[smallest] < needed:
+        if self._second_set and (len(second) < self.unknown_classes or second.sum() < self.n_unknown):
             raise InputError(
-                f"class {names[smallest]!r} has {self._sizes[smallest]} images, "
-                f"and {self.n_shot} shots plus the queries need {needed}"
+                f"the unknown data has {second.sum():,} usable images in {len(second):,} classes, "
+                f"and an episode needs {self.n_unknown:,} from {self.unknown_classes or 'any'} classes"
             )
-        left = np.sort(self._sizes)[: -self.n_way].sum()
-        needed = self.n_unknown + self.n_way * self.n_noisy
-        if left < needed:
+        needed = np.repeat(fewest, [len(own), len(second)])
+        if (short := needed - self._sizes).max() > 0:
+            worst = int(short.argmax())
             raise InputError(
-                f"too few classes: an episode needs {needed} images from classes outside its {self.n_way}, "
+                f"class {names[worst]!r} has {self._sizes[worst]} images, "
+                f"and {self.n_shot} shots plus the queries need {needed[worst]}"
+            )
+        left, wanted = np.sort(own)[: -self.n_way].sum(), n_unknown + self.n_way * self.n_noisy
+        if left < wanted:
+            raise InputError(
+                f"too few classes: an episode needs {wanted} images from classes outside its {self.n_way}, "
                 f"but those may hold only {left}. Add classes or images, or use fewer ways or queries"
             )
 
@@ -194,16 +201,17 @@ class EpisodeSampler:
             rng: The source of randomness.
         """
         ways, shots = self.n_way, self.n_shot
-        drawn = ways + self.unknown_classes + ways * bool(self.n_noisy)
-        classes = distinct(rng, np.full(count, len(self._sizes)), drawn)
+        drawn = ways + self.unknown_classes * (not self._second_set) + ways * bool(self.n_noisy)
+        classes = distinct(rng, np.full(count, self._own), drawn)
         inside = self._pick(rng, classes[:, :ways], self._per_class)
         support, known, spare = np.split(inside, [shots, shots + self.n_query], axis=2)
         noise = support[:, :, : self.n_noisy]
         if self.n_noisy:
             noise[:] = self._pick(rng, classes[:, -ways:], self.n_noisy)
-        if self.unknown_classes:
-            outside = classes[:, ways : ways + self.unknown_classes]
-            unknown = self._pick(rng, outside, self.n_unknown // self.unknown_classes).reshape(count, -1)
+        if self._second_set:
+            unknown = self._pick_second(rng, count)
+        elif self.unknown_classes:
+            unknown = self._pick_shares(rng, classes[:, ways : ways + self.unknown_classes])
         else:
             unknown = self._pick_outside(rng, classes[:, :ways], noise.reshape(count, -1))
 
@@ -219,6 +227,21 @@ class EpisodeSampler:
         picks = distinct(rng, self._sizes[classes].ravel(), count).reshape(*classes.shape, count)
         picks += self._starts[classes][..., None]
         return picks
+
+    def _pick_shares(self, rng: np.random.Generator, classes: Indices) -> Indices:
+        """The unknown queries, from these classes. If they do not divide, the last classes give one fewer."""
+        each = -(-self.n_unknown // self.unknown_classes)
+        turns = np.arange(self.unknown_classes * each).reshape(each, -1).T.ravel()
+        picks = self._pick(rng, classes, each).reshape(len(classes), -1)
+        return picks.compress(turns < self.n_unknown, axis=1)
+
+    def _pick_second(self, rng: np.random.Generator, count: int) -> Indices:
+        """The unknown queries of `count` episodes, from the second set."""
+        if self.unknown_classes:
+            classes = distinct(rng, np.full(count, len(self._sizes) - self._own), self.unknown_classes)
+            return self._pick_shares(rng, self._own + classes)
+        start = int(self._starts[self._own])
+        return start + distinct(rng, np.full(count, len(self._order) - start), self.n_unknown)
 
     def _pick_outside(self, rng: np.random.Generator, classes: Indices, taken: Indices) -> Indices:
         """Images from all classes but an episode's own, leaving out those in `taken`."""
@@ -237,6 +260,49 @@ class EpisodeSampler:
             clash = np.isin(picks + rows * total, taken + rows * total)
             picks = np.take_along_axis(picks, clash.argsort(axis=1, kind="stable"), axis=1)
         return picks[:, : self.n_unknown]
+
+
+def index_labels(labels: ArrayLike) -> tuple[NDArray[Any], Indices]:
+    """The different labels in order, and each label's index among them."""
+    labels = as_array(labels)
+    if labels.ndim != 1:
+        raise InputError(f"labels must have one axis, not shape {labels.shape}")
+    if labels.dtype.kind not in "iu" and any(
+        value is None or value != value for value in set(labels.tolist())
+    ):
+        raise InputError("some labels are NaN or None")
+    values, dense = np.unique(labels, return_inverse=True)
+    return values, dense
+
+
+def images_needed(
+    n_way: int,
+    n_shot: int,
+    n_query: int,
+    n_unknown: int,
+    unknown_classes: int,
+    noise: float,
+    outliers: Outliers,
+    second_set: bool,
+) -> tuple[int, int]:
+    """Check a sampler's options. Returns the fewest images of a class, and of a class of the second set."""
+    check_range("the number of ways", n_way, 2, MAX_WAYS)
+    check_range("the number of shots", n_shot, 1)
+    check_range("the number of queries a class", n_query, 1)
+    check_range("the number of unknown queries", n_unknown, 0)
+    check_range("noise", noise, 0, 1)
+    check_choice("outliers", outliers, get_args(Outliers))
+    check_range("the number of unknown classes", unknown_classes, 0, n_unknown)
+    if second_set and outliers == "ine-ine":
+        raise InputError("ine-ine outliers are made of in-episode images, so they cannot use unknown data")
+    inside = n_shot + n_query + _spare_images(n_way, n_unknown, outliers)
+    outside = -(-n_unknown // unknown_classes) if unknown_classes else 0
+    return inside if second_set else max(inside, outside), outside
+
+
+def _spare_images(n_way: int, n_unknown: int, outliers: Outliers) -> int:
+    """How many images each class of an episode gives to the mixed outliers."""
+    return -(-n_unknown // n_way) * get_args(Outliers).index(outliers)
 
 
 def distinct(rng: np.random.Generator, sizes: Indices, count: int) -> Indices:

@@ -1,28 +1,26 @@
-"""FPR@90 with one threshold for a whole test, without holding all of its scores."""
+"""The false positive rate at one threshold for a whole test, without holding all of its scores."""
 
 import numpy as np
 
 from hypermix_fast.common.arrays import Floats
 from hypermix_fast.evaluation.metrics import Estimate, count_below
 
-TPR = 0.9
-
 _HELD = 2**16  # Until it holds this many scores, the band is not narrowed.
 _MARGIN = 8.0  # The band's half-width, in standard errors of the threshold's rank.
 
 
 class Acceptance:
-    """Counts, for each episode, the queries that reach the threshold which keeps 90% of all known queries.
+    """Counts, for each episode, the queries that reach the threshold which keeps `tpr` of all known queries.
 
     That threshold is not known until the last episode, but the earlier ones show roughly where it is. So only
     the scores in a band around it are held. Those above the band are counted at once, and those below it are
     dropped. The result is exact. With `narrow=False`, the band holds everything.
     """
 
-    def __init__(self, episodes: int, narrow: bool = True) -> None:
+    def __init__(self, episodes: int, narrow: bool = True, tpr: float = 0.9) -> None:
         self.episodes, self.limit = episodes, _HELD if narrow else np.inf
         self.low, self.high = -np.inf, np.inf
-        self.done = 0
+        self.done, self.tpr = 0, tpr
 
     def add(self, known: Floats, unknown: Floats) -> None:
         """The next episodes' scores, [E, K] and [E, U]."""
@@ -63,12 +61,12 @@ class Acceptance:
     def _rank(self) -> int:
         """The threshold's place among the held known scores, from the lowest."""
         total = self.done * self.known.width
-        return count_below(total, TPR) - (total - self.known.above - self.known.held)
+        return count_below(total, self.tpr) - (total - self.known.above - self.known.held)
 
     def _around_threshold(self, errors: float) -> tuple[tuple[float, float], int]:
         """The held scores so many standard errors below and above the threshold, and the count between."""
         # An episode's scores rise and fall together, so each episode counts as one draw.
-        margin = round(errors * self.known.width * (TPR * (1 - TPR) * self.done) ** 0.5)
+        margin = round(errors * self.known.width * (self.tpr * (1 - self.tpr) * self.done) ** 0.5)
         scores = self.known.scores
         ranks = np.clip([self._rank() - margin, self._rank() + margin], 0, len(scores) - 1)
         low, high = np.partition(scores, ranks)[ranks].tolist()

@@ -9,6 +9,8 @@ from hypermix_fast.data import ImageSet
 from hypermix_fast.data.episodes import Episodes, Indices
 from hypermix_fast.evaluation.protocols import EpisodeSource
 
+SKIP_ADVICE = "`evaluate` leaves such classes out with --skip-small-classes (skip_small_classes=True)"
+
 
 class CopiesApart:
     """The episodes of `source`, in which no picture appears twice.
@@ -55,5 +57,5 @@ class CopiesApart:
         return InputError(
             f"class {self.images.classes[label]!r} has too few different pictures for an episode: its "
             f"{self._sizes[label]:,} images show {different:,}, and copies may not meet in an episode. "
-            "Add pictures, or use fewer shots"
+            f"Add pictures, or use fewer shots. {SKIP_ADVICE}"
         )

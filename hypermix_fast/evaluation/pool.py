@@ -16,16 +16,22 @@ from hypermix_fast.evaluation.copies import CopiesApart
 from hypermix_fast.evaluation.embedded import Embedded
 from hypermix_fast.evaluation.protocols import EpisodeSource
 
+UNKNOWN = "unknown:"  # This starts the names of a second set's images and classes.
 # Public data sets repeat a few pictures under different classes. The model has trained on a class when it has
 # seen at least two of its images, and either this share of them or this many.
 _TRAINED_SHARE, _TRAINED_COUNT = 0.05, 30
 
 
 class Pool:
-    """Embeds the images that `source` uses. Iterating gives its episodes as rows of `embedded`."""
+    """Embeds the images that `source` uses. Iterating gives its episodes as rows of `embedded`.
 
-    def __init__(self, engine: Engine, images: ImageSet, source: EpisodeSource, progress: bool) -> None:
-        self.images, self.groups = images, np.arange(len(images))
+    The images after the first `own` are a second set of unknowns, which holds no copies.
+    """
+
+    def __init__(
+        self, engine: Engine, images: ImageSet, own: int, source: EpisodeSource, progress: bool
+    ) -> None:
+        self.images, self.own, self.groups = images, own, np.arange(len(images))
         self.rows = np.full(len(images), -1)
         self.used: Indices = np.empty(0, np.int64)
         parts: list[tuple[Floats, Hashes]] = []
@@ -36,7 +42,9 @@ class Pool:
             self.rows[new] = len(self.used) + np.arange(len(new))
             self.used = np.concatenate([self.used, new])
             self.hashes = np.concatenate([hashes for _, hashes in parts])
-            self.groups[self.used] = self.used[group_copies(self.hashes, images.labels[self.used])]
+            self.is_own = self.used < own
+            mine = self.used[self.is_own]
+            self.groups[mine] = mine[group_copies(self.hashes[self.is_own], images.labels[mine])]
             self.episodes = CopiesApart(source, images, self.groups)
         features = np.concatenate([features for features, _ in parts])
         self.embedded = Embedded.of(engine, features, images, self.used)
@@ -55,17 +63,22 @@ class Pool:
 
     def findings(self) -> dict[str, Any]:
         """What a report says of the images, once the episodes have been scored."""
-        images, history = self.images, self.embedded.engine.history
-        labels = images.labels[self.used]
-        trained = find_among(self.hashes, hashes_from_text(history.get("training_images", "")), labels)
-        by_content = seen_classes(labels, trained).any()
-        by_name = images.named and set(images.classes).intersection(history.get("training_classes", ()))
-        return {
-            "novel_classes": images.novel and not (by_content or by_name),
-            "training_images": int(trained.sum()),
-            "copies": int(np.count_nonzero(self.groups != np.arange(len(images)))),
-            "replaced_images": self.episodes.replaced,
-        }
+        images = self.images
+        novel, trained = self._novelty(self.is_own, images.labels[: self.own])
+        found = {"novel_classes": images.novel and novel, "training_images": trained}
+        if not self.is_own.all():
+            novel, trained = self._novelty(~self.is_own, images.labels[self.own :])
+            found |= {"novel_unknowns": novel, "unknown_training_images": trained}
+        copies = int(np.count_nonzero(self.groups != np.arange(len(images))))
+        return found | {"copies": copies, "replaced_images": self.episodes.replaced}
+
+    def _novelty(self, rows: NDArray[np.bool_], classes: Indices) -> tuple[bool, int]:
+        """Whether the model trained on none of these classes, and on how many of these embedded rows."""
+        history, labels = self.embedded.engine.history, self.images.labels[self.used[rows]]
+        trained = find_among(self.hashes[rows], hashes_from_text(history.get("training_images", "")), labels)
+        names = {self.images.classes[label].removeprefix(UNKNOWN) for label in np.unique(classes)}
+        by_name = self.images.named and names.intersection(history.get("training_classes", ()))
+        return not (by_name or seen_classes(labels, trained).any()), int(trained.sum())
 
 
 def seen_classes(labels: Indices, seen: NDArray[np.bool_]) -> NDArray[np.bool_]:

@@ -2,14 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import ArrayLike
 
-from hypermix_fast.common.errors import check_choice, check_range
-from hypermix_fast.data.episodes import MAX_EPISODES, Episodes, EpisodeSampler, Outliers
+from hypermix_fast.common.errors import InputError, check_choice, check_range
+from hypermix_fast.data.episodes import MAX_EPISODES, Episodes, EpisodeSampler, Outliers, images_needed
 
-DEFAULT_EPISODES = {"paper": 400, "open-set": 600}
+
+class _Defaults(NamedTuple):
+    episodes: int
+    n_query: int
+    unknown_classes: int  # With 0, unknown queries come from all other classes.
+
+
+PROTOCOLS = {
+    "paper": _Defaults(400, 2, 0),
+    "open-set": _Defaults(600, 15, 5),
+    "closed-set": _Defaults(600, 15, 0),
+}
 
 
 class EpisodeSource(Protocol):
@@ -24,10 +35,7 @@ class EpisodeSource(Protocol):
 
 @dataclass(frozen=True)
 class MetaTest:
-    """ "paper": 2 known queries a class, and as many unknown ones from all other classes.
-
-    "open-set": 15 queries from each known class, and from each of 5 unknown classes.
-    """
+    """The options that decide the episodes, as `evaluate` takes them. The protocol fills in those of None."""
 
     protocol: str = "paper"
     n_way: int = 5
@@ -35,31 +43,54 @@ class MetaTest:
     noise: float = 0.0
     outliers: Outliers = "novel"
     seed: int = 0
+    n_query: int | None = None
+    n_unknown: int | None = None
+    unknown_classes: int | None = None
+
+    def sampler_options(self, second_set: bool = False) -> dict[str, Any]:
+        """The options of an `EpisodeSampler`. `second_set` says that the unknowns have their own data."""
+        check_choice("the protocol", self.protocol, PROTOCOLS)
+        usual, closed = PROTOCOLS[self.protocol], self.protocol == "closed-set"
+        n_query = usual.n_query if self.n_query is None else self.n_query
+        n_unknown = self.n_unknown
+        if n_unknown is None:
+            n_unknown = (
+                0 if closed else n_query * (self.unknown_classes or usual.unknown_classes or self.n_way)
+            )
+        classes = self.unknown_classes
+        if classes is None:
+            classes = 0 if second_set else min(usual.unknown_classes, n_unknown)
+        if (closed or self.n_unknown == 0) and (
+            n_unknown or classes or second_set or self.outliers != "novel"
+        ):
+            raise InputError("a closed-set test has no unknown queries: leave out the options about them")
+        shape = {"n_way": self.n_way, "n_shot": self.n_shot, "n_query": n_query, "n_unknown": n_unknown}
+        return shape | {"unknown_classes": classes, "noise": self.noise, "outliers": self.outliers}
+
+    def fewest_images(self, second_set: bool) -> tuple[int, int]:
+        """The images that a class must have, and those that a class of the second set must."""
+        return images_needed(**self.sampler_options(second_set), second_set=second_set)
 
 
 class Sampled:
-    """The episodes of a meta-test on these labels."""
+    """The episodes of a meta-test on these labels. `EpisodeSampler` describes the last two arguments."""
 
     may_repeat = False
 
     def __init__(
-        self, test: MetaTest, count: int | None, labels: ArrayLike, class_names: Sequence[str] | None = None
+        self,
+        test: MetaTest,
+        count: int | None,
+        labels: ArrayLike,
+        class_names: Sequence[str] | None = None,
+        unknown_labels: ArrayLike | None = None,
     ) -> None:
-        check_choice("the protocol", test.protocol, DEFAULT_EPISODES)
-        self.count = DEFAULT_EPISODES[test.protocol] if count is None else count
+        options = test.sampler_options(unknown_labels is not None)
+        self.count = PROTOCOLS[test.protocol].episodes if count is None else count
         check_range("the number of episodes", self.count, 1, MAX_EPISODES)
-        self.seed, self.settings = test.seed, asdict(test)
-        paper = test.protocol == "paper"
+        self.seed, self.settings = test.seed, asdict(test) | options
         self.sampler = EpisodeSampler(
-            labels,
-            n_way=test.n_way,
-            n_shot=test.n_shot,
-            n_query=2 if paper else 15,
-            n_unknown=2 * test.n_way if paper else 75,
-            unknown_classes=0 if paper else 5,
-            noise=test.noise,
-            outliers=test.outliers,
-            class_names=class_names,
+            labels, class_names=class_names, unknown_labels=unknown_labels, **options
         )
 
     def __iter__(self) -> Iterator[Episodes]:

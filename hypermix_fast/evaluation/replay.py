@@ -1,5 +1,6 @@
 """Episodes as JSON Lines of image names, one episode a line."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import fields
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hypermix_fast.common.errors import InputError
-from hypermix_fast.common.files import StrPath, atomic, check_writable
+from hypermix_fast.common.files import StrPath, new_text_file
 from hypermix_fast.data import ImageSet
 from hypermix_fast.data.episodes import Episodes
 from hypermix_fast.evaluation.protocols import EpisodeSource
@@ -19,21 +20,24 @@ _PARTS = [field.name for field in fields(Episodes)]
 _BLOCK = 1024
 
 
-def check_episodes_file(path: StrPath) -> None:
-    if Path(path).exists():
-        raise InputError(f"{path} exists already: choose another file for the episodes")
-    check_writable(Path(path).parent)
-
-
 def write_episodes(path: StrPath, source: EpisodeSource, images: ImageSet) -> None:
     names = np.array(images.names(np.arange(len(images))), dtype=object)
-    with atomic(path) as scratch, scratch.open("w", encoding="utf-8") as file:
+    with new_text_file(path) as file:
         for block in source:
             for episode in zip(*(names[part].tolist() for part in block.parts()), strict=True):
                 print(
                     json.dumps({key: part for key, part in zip(_PARTS, episode, strict=True) if part}),
                     file=file,
                 )
+
+
+def episodes_digest(path: StrPath) -> str:
+    """A hash of such a file, by which `compare` knows the same episodes. Line endings do not matter."""
+    state = hashlib.sha256()
+    with Path(path).open("rb") as file:
+        for line in file:
+            state.update(line.strip())
+    return state.hexdigest()[:32]
 
 
 class Replayed:
@@ -59,13 +63,14 @@ class Replayed:
         ):
             raise InputError(f"{path}: support and known need one list a class, and unknown one flat list")
         self.settings: dict[str, Any] = {"replay": str(path), "n_way": support[0], "n_shot": support[1]}
+        self.settings |= {"n_query": known[1], "n_unknown": unknown[0]}
 
     def __iter__(self) -> Iterator[Episodes]:
         with self.path.open("rb") as file:
             lines = (line for line in file if line.strip())
             while block := list(islice(lines, _BLOCK)):
                 try:
-                    rows = [{"partner": []} | json.loads(line) for line in block]
+                    rows = [{"unknown": [], "partner": []} | json.loads(line) for line in block]
                     parts = [np.array([self._look_up(row[key]) for row in rows], np.int64) for key in _PARTS]
                 except (ValueError, KeyError, TypeError) as error:
                     raise InputError(f"cannot replay the episodes in {self.path}: {error}") from error

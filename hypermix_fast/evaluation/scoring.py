@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,9 @@ from hypermix_fast.evaluation.metrics import Estimate, auroc
 # Support features [S, D], their labels [S] and query features [Q, D] -> logits [Q, N].
 Method = Callable[[Floats, Indices, Floats], ArrayLike]
 
+# A few episodes, with the score and the predicted class of each query [E, Q].
+Answers = tuple[Episodes, Floats, Indices]
+
 _DETECTOR_FLOATS = 2**20
 
 
@@ -35,7 +39,8 @@ class Metrics:
     """Each metric's fraction in each episode. FPR@90's interval cannot be told from those, so it is kept."""
 
     per_episode: dict[str, Floats] = field(repr=False)
-    fpr90: Estimate
+    fpr90: Estimate | None  # None without unknown queries
+    answers: list[Answers] = field(repr=False)  # Empty, unless they were asked for.
 
 
 def measure(
@@ -45,41 +50,59 @@ def measure(
     detector: Detector,
     progress: bool = False,
     method: Method | None = None,
+    keep_answers: bool = False,
 ) -> Metrics:
     """Score `count` episodes, which index the rows of `embedded`. `blocks` may be iterated twice."""
     accuracy, area = np.empty((2, count))
     for narrow in True, False:
-        acceptance = Acceptance(count, narrow)
+        acceptance, kept, done = Acceptance(count, narrow), [], 0
         with track("Scoring episodes", count, progress) as advance:
-            for correct, known, unknown in score_blocks(embedded, blocks, detector, method):
-                rows = slice(acceptance.done, acceptance.done + len(known))
-                accuracy[rows], area[rows] = correct.mean(1), auroc(known, unknown)
-                acceptance.add(known, unknown)
+            for answers in _answer(embedded, blocks, detector, method):
+                correct, known, unknown = _scored(*answers)
+                rows = slice(done, done := done + len(known))
+                accuracy[rows] = correct.mean(1)
+                if unknown.size:
+                    area[rows] = auroc(known, unknown)
+                    acceptance.add(known, unknown)
+                elif not np.isfinite(known).all():  # Otherwise `auroc` checks this.
+                    raise InputError("the scores hold NaN or infinity")
+                if keep_answers:
+                    kept.append(answers)
                 advance(len(known))
+        if not acceptance.done:
+            return Metrics({"accuracy": accuracy}, None, kept)
         if result := acceptance.result():
             break
     assert result
-    return Metrics({"accuracy": accuracy, "auroc": area, "fpr90": result[0]}, result[1])
+    return Metrics({"accuracy": accuracy, "auroc": area, "fpr90": result[0]}, result[1], kept)
 
 
 def score_blocks(
     embedded: Embedded, blocks: Iterable[Episodes], detector: Detector, method: Method | None = None
 ) -> Iterator[Scored]:
+    return starmap(_scored, _answer(embedded, blocks, detector, method))
+
+
+def _scored(episodes: Episodes, scores: Floats, best: Indices) -> Scored:
+    targets = episodes.targets
+    known, unknown = np.split(scores, [len(targets)], axis=1)
+    return Scored(best[:, : len(targets)] == targets, known, unknown)
+
+
+def _answer(
+    embedded: Embedded, blocks: Iterable[Episodes], detector: Detector, method: Method | None
+) -> Iterator[Answers]:
     shuffler = np.random.default_rng(0)
-    for block in blocks:
-        view, block = embedded.with_mixes(block) if block.partner.size else (embedded, block)
-        scored: Iterable[tuple[Floats, Indices]]
+    for drawn in blocks:
+        view, block = embedded.with_mixes(drawn) if drawn.partner.size else (embedded, drawn)
         if isinstance(detector, str) and method is None:
-            scored = [view.engine.score_episodes(view.table, block.support, block.queries, detector)]
-        else:
-            each = (block.support[0].size + block[:1].queries.size) * view.features.shape[1]
-            size = max(1, _DETECTOR_FLOATS // each)
-            parts = (block[start : start + size] for start in range(0, len(block), size))
-            scored = (_through_functions(view, part, detector, method, shuffler) for part in parts)
-        targets = block.targets
-        for scores, best in scored:
-            known, unknown = np.split(scores, [len(targets)], axis=1)
-            yield Scored(best[:, : len(targets)] == targets, known, unknown)
+            yield drawn, *view.engine.score_episodes(view.table, block.support, block.queries, detector)
+            continue
+        each = (block.support[0].size + block[:1].queries.size) * view.features.shape[1]
+        size = max(1, _DETECTOR_FLOATS // each)
+        for start in range(0, len(block), size):
+            rows = slice(start, start + size)
+            yield drawn[rows], *_through_functions(view, block[rows], detector, method, shuffler)
 
 
 def _through_functions(
