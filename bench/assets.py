@@ -115,7 +115,7 @@ class Assets:
         """
         if name == "dinov2":
             return self.dinov2()
-        preset = PRESETS["quick" if name == "small" else name]
+        preset = PRESETS["quick" if name == "small" else name].small.stages[0]
         widths = _SMOKE_WIDTHS if self.smoke else _SMALL_WIDTHS if name == "small" else preset.widths
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.manual_seed(0)

@@ -21,7 +21,7 @@ from hypermix_fast.common.files import read_json, write_json
 from hypermix_fast.engines.engine import open_engine
 from hypermix_fast.models.backbone import resnet12_backbone
 from hypermix_fast.reproduction.paper import TABLES
-from hypermix_fast.training.presets import PRESETS
+from hypermix_fast.training.presets import PAPER, PRESETS
 from hypermix_fast.training.rotation import RotationObjective
 
 RESULTS = ROOT / "docs" / "results" / "from-scratch.json"
@@ -46,7 +46,7 @@ def main() -> None:
 
 def measure(data: Path, folder: Path, run: str) -> dict:
     preset, seed, *epochs = run.split(":")
-    epochs = float(epochs[0]) if epochs else PRESETS[preset].epochs
+    epochs = float(epochs[0]) if epochs else PRESETS[preset].small.stages[-1].epochs
     backbone, model = folder / "backbone", folder / "model"
     entry = {"preset": preset, "epochs": epochs, "machine": describe_machine()}
     entry["paper_seconds"] = paper_seconds(data)
@@ -69,7 +69,7 @@ def figures(model: Path, data: Path) -> dict:
 def paper_seconds(data: Path) -> float:
     """The paper's 200 epochs in the usual eager fp32 loop, from the time of a few of its steps."""
     images, backbone = hm.open_split(data, "val"), resnet12_backbone(hm.ResNet12(), SIZE)
-    ours = RotationObjective(hm.HyperMix(backbone, "cosine"), images, images, PRESETS["paper"])
+    ours = RotationObjective(hm.HyperMix(backbone, "cosine"), images, images, PAPER)
     dataset = pillow.Augmented(images.load_all(SIZE), images.labels, backbone.normalisation)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     steps = training.Pretraining(ours).to(device).usual(dataset, ours.batch_size, device)

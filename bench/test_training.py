@@ -12,7 +12,7 @@ from bench.assets import SIZE
 from bench.baselines.ops import augment_images
 from hypermix_fast.training.base_data import BaseData
 from hypermix_fast.training.meta import MetaObjective
-from hypermix_fast.training.presets import PRESETS
+from hypermix_fast.training.presets import PAPER
 from hypermix_fast.training.processes import World
 from hypermix_fast.training.rotation import RotationObjective
 from hypermix_fast.training.settings import train_settings
@@ -28,7 +28,7 @@ every_side = pytest.mark.parametrize("side", ["ours", "usual", "tuned"])
 @pytest.mark.on("cpu", "gpu")
 @every_side
 def test_pretraining(timer, machine, assets, side):
-    model, settings = assets.model("paper").to(machine.device), PRESETS["paper"]
+    model, settings = assets.model("paper").to(machine.device), PAPER
     settings = replace(settings, batch_size=machine.size(settings.batch_size, 2))
     objective = RotationObjective(model, assets.train, assets.train, settings).to(machine.device)
     plain = training.Pretraining(objective)

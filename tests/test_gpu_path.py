@@ -16,8 +16,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import hypermix_fast as hm
 from hypermix_fast.training import objective as objective_module
 from hypermix_fast.training.base_data import BaseData
+from hypermix_fast.training.distillation import DistillationObjective
 from hypermix_fast.training.meta import MetaObjective
-from hypermix_fast.training.presets import PRESETS
+from hypermix_fast.training.presets import FIRST_BEST, PAPER, PRESETS
 from hypermix_fast.training.processes import World
 from hypermix_fast.training.rotation import RotationObjective
 from hypermix_fast.training.settings import TrainSettings
@@ -28,8 +29,10 @@ from tests.ops.cases import needs_gpu
 STEPS = 7
 EPISODIC = {"n_way": 3, "n_shot": 2, "n_query": 2, "episodes_per_step": 2, "steps": 2 * STEPS}
 SETTINGS = {
-    "paper pretraining": replace(PRESETS["paper"], batch_size=4, epochs=0.25, learning_rate=0.01),
-    "best pretraining": replace(PRESETS["best"], batch_size=8, epochs=1),
+    "paper pretraining": replace(PAPER, batch_size=4, epochs=0.25, learning_rate=0.01),
+    "best pretraining": replace(FIRST_BEST, batch_size=8, epochs=1),
+    "mixed pretraining": replace(PAPER, batch_size=4, epochs=0.25, learning_rate=0.01, mixup=0.5, cutout=0.5),
+    "distillation": replace(PRESETS["record"].small.student, batch_size=8, epochs=1),
     "default head": TrainSettings(**EPISODIC),
     "paper head": TrainSettings("mlp", "hypermix+oe+oec", optimizer="sgd", mix_space="input", **EPISODIC),
     "fine-tuning": TrainSettings("protonet", mix_space="input", finetune=True, **EPISODIC),
@@ -43,6 +46,9 @@ def build(name, device, precision="fp32"):
         model = tiny.model(settings.head).to(device)
         return MetaObjective(model, BaseData(model.backbone, data["train"], data["val"]), settings)
     model = tiny.model("cosine").to(device)
+    if name == "distillation":
+        teachers = [tiny.backbone(), tiny.backbone(mean=(0.5,) * 3).with_options(image_size=24)]
+        return DistillationObjective(model, teachers, data["train"], data["val"], settings)
     objective = tiny.seeded(lambda: RotationObjective(model, data["train"], data["val"], settings))
     if settings.small_share:
         objective.phase = lambda step: int(step < 5)  # two captures, with images of two sizes
@@ -146,6 +152,15 @@ def test_the_backbone_compiles_as_one_graph():
     torch.compiler.reset()
     compiled = torch.compile(backbone.features, fullgraph=True, dynamic=False, backend="eager")
     torch.testing.assert_close(compiled(x), backbone.features(x))
+
+
+def test_the_teachers_compile_as_one_graph():
+    x = torch.randn(2, 3, tiny.SIZE, tiny.SIZE)
+    objective = build("distillation", torch.device("cpu"))
+    torch.compiler.reset()
+    compiled = torch.compile(objective.targets, fullgraph=True, dynamic=False, backend="eager")
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(x), objective.targets(x))
 
 
 @pytest.fixture

@@ -35,7 +35,7 @@ def demo(device: Device = "auto") -> None:
 def pretrain(
     data: Data,
     out: Out,
-    preset: Annotated[str, Option(help="quick, best or paper.")] = "quick",
+    preset: Annotated[str, Option(help="quick, best, record or paper.")] = "quick",
     teacher: Annotated[
         list[str] | None,
         Option(help="A model whose features to learn, in any form of --backbone. Repeat for several."),
@@ -43,7 +43,9 @@ def pretrain(
     backbone: Annotated[
         str | None, Option(help="Start from this model folder, timm:NAME, hf:NAME or checkpoint file.")
     ] = None,
-    epochs: Annotated[float | None, Option(help="Default: the preset's.")] = None,
+    epochs: Annotated[
+        float | None, Option(help="Of the last stage; the others scale with it. Default: the preset's.")
+    ] = None,
     batch_size: Annotated[
         int | None, Option(help="The total over all processes. Default: the preset's.")
     ] = None,
@@ -58,7 +60,7 @@ def pretrain(
     overwrite: Overwrite = False,
     device: Device = "auto",
 ) -> None:
-    """Train a ResNet-12 from random weights on the training classes."""
+    """Train a backbone on the training classes: from their labels, or from teachers."""
     settings = given(epochs=epochs, batch_size=batch_size, learning_rate=learning_rate)
     settings |= given(mirror=mirror, flips=flips, backbone=backbone, teachers=teacher)
     settings |= given(preset=preset, image_size=image_size, precision=precision, seed=seed, device=device)
@@ -80,7 +82,9 @@ def train(
     ] = None,
     pretrain_preset: Annotated[
         str | None,
-        Option(help="Without --backbone: quick, best or paper. Default: quick, unless --preset is paper."),
+        Option(
+            help="Without --backbone: quick, best, record or paper. Default: quick, unless --preset is paper."
+        ),
     ] = None,
     pretrain_epochs: Annotated[
         float | None, Option(help="Without --backbone. Default: that preset's.")

@@ -53,9 +53,10 @@ class _Loop:
         steps, count = self.objective.steps, self.objective.validations
         validations = {-(-steps * part // count) for part in range(1, count + 1)}
         save_every = self.run.save_every or max(_LOG_EVERY, -(-steps // _DEFAULT_SAVES))
+        title = f"Training {self.run.label}" if self.run.label else "Training"
         with (
             deferred_signals() as signals,
-            track("Training", steps - self.step, self.run.progress) as advance,
+            track(title, steps - self.step, self.run.progress) as advance,
         ):
             while self.stepper and self.step < steps:
                 self.losses.append(self.stepper(self.step))
@@ -140,4 +141,6 @@ class _Loop:
         return HyperMixError(f"{what} at step {step:,}: try a lower learning rate. No model was written")
 
     def _log(self, figures: dict[str, float]) -> None:
-        self.run.log({"step": self.step, **figures, "seconds": round(time.monotonic() - self.began, 3)})
+        stage = {"stage": self.run.label} if self.run.label else {}
+        seconds = round(time.monotonic() - self.began, 3)
+        self.run.log({"step": self.step, **figures, **stage, "seconds": seconds})

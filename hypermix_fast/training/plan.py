@@ -26,8 +26,9 @@ _NOTES = {
 
 
 class Inputs:
-    """The data and the backbone of a run.
+    """The data of a run, and after `start_from` its backbone.
 
+    `models` are those that the run learns from, whose training classes must stay out of its validation.
     `earlier` is the identity of the run that is being resumed, if any. What that run decided stays decided.
     One from before version 2 also keeps its resize rule and its splits, so its result does not change.
     """
@@ -35,31 +36,34 @@ class Inputs:
     def __init__(
         self,
         data: DataSource,
-        source: BackboneSource,
-        image_size: int | None,
+        models: Sequence[BackboneSource | None],
         seed: int,
         min_classes: int,
         earlier: Record | None,
         lenient: bool = False,
-        teachers: Sequence[BackboneSource] = (),
     ) -> None:
-        history = history_of(source)
-        seen = [name for each in (source, *teachers) for name in trained_classes(each)]
+        seen = [name for model in models for name in trained_classes(model)]
         self.given, self.choices = open_splits(data, seed, min_classes, seen, lenient)
         self._fingerprints = describe_data(self.given.train, self.given.val)
         self.version = earlier["version"] if earlier else VERSION
         self.merged_by: list[str] | None = earlier["merged_by"] if earlier else None
-        if not earlier and self._fingerprints.items() <= history.get("settings", {}).items():
-            self.merged_by = history["settings"].get("merged_by")  # The backbone's run checked this data.
-        # The model as it was given. It shares its network with `backbone`.
-        self.start = open_start(source, image_size, self.given.train.native_size).float()
-        backbone = self.start.backbone
-        rule = earlier.get("resize", RESIZE_RULE) if earlier else RESIZE_RULE
-        self.backbone = backbone.with_options(image_size=Resize(backbone.image_size, rule))
-        # Pretraining draws its classifier's weights after the network's, from the same seed.
-        self.random_state = torch.get_rng_state()
+        recorded = history_of(models[0]).get("settings", {})
+        if not earlier and self._fingerprints.items() <= recorded.items():
+            self.merged_by = recorded.get("merged_by")  # The backbone's run checked this data.
+        self._rule = earlier.get("resize", RESIZE_RULE) if earlier else RESIZE_RULE
         if not self.is_current:
             self.choices = [self.given]
+
+    def start_from(
+        self, source: BackboneSource, image_size: int | None, data_size: int | None = None
+    ) -> None:
+        """Take a copy of `source` as the backbone. `data_size` replaces the side of the data's images."""
+        # The model as it was given. It shares its network with `backbone`.
+        self.start = open_start(source, image_size, data_size or self.given.train.native_size).float()
+        backbone = self.start.backbone
+        self.backbone = backbone.with_options(image_size=Resize(backbone.image_size, self._rule))
+        # Pretraining draws its classifier's weights after the network's, from the same seed.
+        self.random_state = torch.get_rng_state()
 
     @property
     def is_current(self) -> bool:

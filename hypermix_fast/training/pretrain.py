@@ -1,37 +1,34 @@
 """Pretraining, from data to a backbone."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from hypermix_fast.common.errors import check_choice
 from hypermix_fast.common.files import StrPath
+from hypermix_fast.common.progress import note
 from hypermix_fast.data import DataSource
 from hypermix_fast.data.images.identity import hashes_from_text, hashes_to_text
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.devices import DeviceName
 from hypermix_fast.models.hypermix import HyperMix
-from hypermix_fast.models.resnet12 import ResNet12
-from hypermix_fast.models.sources import BackboneSource, open_backbone
+from hypermix_fast.models.sources import BackboneSource
 from hypermix_fast.training.base_data import BaseData, first_honest
 from hypermix_fast.training.distillation import DistillationObjective
-from hypermix_fast.training.fields import as_record, refuse_unused, with_changes
 from hypermix_fast.training.holdout import at_most
 from hypermix_fast.training.loop import fit
 from hypermix_fast.training.plan import Inputs, begin
-from hypermix_fast.training.presets import PRESETS, STUDENT
-from hypermix_fast.training.pretrain_settings import SHOTS, WAYS, PretrainSettings, can_halve, shift_in_pixels
+from hypermix_fast.training.pretrain_settings import SHOTS, WAYS, PretrainSettings
 from hypermix_fast.training.processes import join_world, seeded
+from hypermix_fast.training.recipe import Recipe, Request, as_version_1_ran, first_network, open_teacher
 from hypermix_fast.training.rotation import RotationObjective
-from hypermix_fast.training.run import Callback, Record, Run, describe_backbone
-from hypermix_fast.training.symmetry import MIRROR, ROTATION
+from hypermix_fast.training.run import Callback, Record, Run
 from hypermix_fast.training.validation import QUERIES, measure_features, store_thresholds
 
 _VALIDATION_PER_CLASS = 50
-_ALL_ADAMW_RATE = 0.002  # for a network in which Muon has nothing to train
 
 
 def pretrain(
@@ -40,7 +37,7 @@ def pretrain(
     *,
     preset: str = "quick",
     backbone: BackboneSource | None = None,
-    teachers: Sequence[BackboneSource] = (),
+    teachers: Sequence[BackboneSource] | BackboneSource | None = None,
     image_size: int | None = None,
     device: DeviceName = "auto",
     resume: bool = False,
@@ -50,102 +47,91 @@ def pretrain(
     progress: bool = False,
     **settings: Any,
 ) -> HyperMix:
-    """Train a backbone to classify the training classes. Returns it with cosine prototypes as its head.
+    """Train a backbone on the training classes. Returns it with cosine prototypes as its head.
 
     Args:
         data: Labelled images, in any form that `open_split` takes.
         out: The folder for checkpoints, metrics and the model. With None, nothing is written.
-        preset: "quick", "best" or "paper". It gives the defaults of `settings`.
-        backbone: Any model or module to start from, which is copied. The default is a new ResNet-12.
-        teachers: Models whose joined features the backbone learns to match, in place of the labels.
-        image_size: The side of the images. The default is the backbone's own, or else the data's.
+        preset: "quick", "best", "record" or "paper". It gives the stages, and the defaults of `settings`.
+        backbone: Any model or module to start from, which is copied. The default is a new ResNet-12, or the
+            first of `teachers` if that is a ResNet-12 and you set neither `widths` nor `pooling`.
+        teachers: One model or a list of them, in any form that `backbone` takes. The backbone then learns to
+            match their joined features, with the settings of the preset's student.
+        image_size: The side of the images. The default is the backbone's own, or else follows the data's.
         device: "auto", "cpu", "cuda", "cuda:N" or another torch device.
         resume: Continue the run in `out`, or start it if there is none.
         overwrite: Allow a folder that is not empty. Our old files there are replaced, and others stay.
-        save_every: The steps between checkpoints. The default is a tenth of the run.
+        save_every: The steps between checkpoints. The default is a tenth of each stage.
         callback: A function that gets each metrics record as a dict.
         progress: Show progress on stderr.
         **settings: Fields of `PretrainSettings`, such as `epochs` or `seed`. docs/training.md lists them.
     """
-    asked = pretrain_settings(preset, settings, bool(teachers))
+    given = _listed(teachers)
+    request = Request(preset, settings, image_size, backbone, given)
     options: dict[str, Any] = {"save_every": save_every, "callback": callback, "progress": progress}
     with (
         join_world(device) as world,
         Run(world, None, out, resume=resume, overwrite=overwrite, **options) as run,
     ):
 
-        def plan(earlier: Record | None) -> tuple[Record, tuple[Inputs, PretrainSettings, list[Backbone]]]:
-            with seeded(asked.seed, world.device):
-                source = ResNet12(asked.widths, asked.pooling) if backbone is None else backbone
-                inputs = Inputs(data, source, image_size, asked.seed, WAYS + 1, earlier, teachers=teachers)
-                size = inputs.backbone.image_size
-                opened = [
-                    open_backbone(t, None, size).float().with_options(stages=1, mirror=False)
-                    for t in teachers
-                ]
+        def plan(earlier: Record | None) -> tuple[Record, tuple[Inputs, Recipe]]:
+            with seeded(request.seed, world.device):
+                inputs = Inputs(data, [backbone, *given], request.seed, WAYS + 1, earlier)
             inputs.check_validation(WAYS, SHOTS)
-            inputs.keep_pixels(_VALIDATION_PER_CLASS, run.progress)
-            chosen = settle(inputs, preset, settings, backbone is not None, run.progress, bool(teachers))
-            record = as_record(chosen) | {"teachers": [describe_backbone(t) for t in opened] or None}
-            return inputs.identity("pretrain", record), (inputs, chosen, opened)
+            recipe = request.plan(inputs, earlier, _VALIDATION_PER_CLASS, run)
+            return inputs.identity("pretrain", recipe.record()), (inputs, recipe)
 
-        inputs, chosen, opened = begin(run, plan)
-        return pretrain_on(inputs, chosen, run, opened)
+        return pretrain_on(*begin(run, plan), run)
 
 
-def pretrain_settings(preset: str, changes: Mapping[str, Any], taught: bool = False) -> PretrainSettings:
-    check_choice("the preset", preset, list(PRESETS))
-    return with_changes(STUDENT if taught else PRESETS[preset], changes)
+def _listed(teachers: Any) -> list[BackboneSource]:
+    if teachers is None:
+        return []
+    return list(teachers) if isinstance(teachers, list | tuple) else [teachers]
 
 
-def settle(
-    inputs: Inputs,
-    preset: str,
-    changes: Mapping[str, Any],
-    has_backbone: bool,
-    progress: bool,
-    taught: bool = False,
-) -> PretrainSettings:
-    """The settings to run with. What the user did not set is fitted to the backbone and the data."""
-    chosen, backbone = pretrain_settings(preset, changes, taught), inputs.backbone
-    if inputs.is_current:
-        refuse_unused(changes, pretrain_settings(preset, {}, taught), _unused(chosen, backbone, has_backbone))
-        if _all_adamw(chosen, backbone) and "learning_rate" not in changes:
-            chosen = replace(chosen, learning_rate=_ALL_ADAMW_RATE)
-    if inputs.merges_classes(MIRROR, progress):
-        chosen = replace(chosen, mirror=chosen.mirror and "mirror" in changes, flips=bool(chosen.flips))
-    if chosen.all_turns and "all_turns" not in changes and inputs.merges_classes(ROTATION, progress):
-        chosen = replace(chosen, all_turns=False)
-    inputs.backbone = backbone.with_options(stages=1, mirror=chosen.mirror)
-    return chosen
-
-
-def _unused(settings: PretrainSettings, backbone: Backbone, has_backbone: bool) -> dict[str, str]:
-    reasons: dict[str, str] = {}
-    if has_backbone:
-        reasons |= dict.fromkeys(("widths", "pooling"), "the backbone that you gave is used as it is")
-    if settings.all_turns and settings.turned_share:
-        reasons["turned_share"] = "all_turns shows every image in all four rotations"
-    if settings.small_share and not can_halve(backbone):
-        reasons["small_share"] = "only a ResNet-12 at 32 px or more can start on images of half the size"
-    if not shift_in_pixels(settings, backbone):
-        reasons["reflect"] = "images are not padded when shift is 0"
-    return reasons
-
-
-def _all_adamw(settings: PretrainSettings, backbone: Backbone) -> bool:
-    return settings.optimizer == "muon" and not backbone.adapter.scale_free
-
-
-def pretrain_on(
-    inputs: Inputs, settings: PretrainSettings, run: Run, teachers: Sequence[Backbone] = ()
-) -> HyperMix:
-    """Run the pretraining that `run` has begun."""
-    backbone = inputs.backbone.to(run.world.device)
+def pretrain_on(inputs: Inputs, recipe: Recipe, run: Run) -> HyperMix:
+    """Run the pretraining that `run` has begun. A stage that had finished is not repeated."""
     if run.finished:
-        return run.result(HyperMix(backbone, "cosine"))
-    if not inputs.is_current and _all_adamw(settings, backbone):
-        settings = replace(settings, learning_rate=_ALL_ADAMW_RATE)  # That version ignored the setting.
+        return run.result(HyperMix(inputs.backbone.to(run.world.device), "cosine"))
+    *earlier, last = recipe.stages
+    teachers = recipe.teachers
+    if earlier:
+        teachers = [_train_teacher(inputs, recipe, index, run) for index in range(len(earlier))]
+        run.label = "student"
+        note(f"Stage {len(recipe.stages)} of {len(recipe.stages)}: {run.label}", run.progress)
+        inputs = _restarted(inputs, last, teachers[0], run)
+    return _train_stage(inputs, last, teachers, run)
+
+
+def _train_teacher(inputs: Inputs, recipe: Recipe, index: int, run: Run) -> Backbone:
+    """Train a teacher in a run of its own, on the same splits. Its metrics become part of `run`'s."""
+    settings, label = recipe.stages[index], f"teacher {index + 1}"
+    inputs, alone = _restarted(inputs, settings, recipe.start, run), replace(recipe, stages=[settings])
+    with run.stage(label, inputs.identity("pretrain", alone.record())) as stage:
+        stage.label, state = label, ", finished already" if stage.finished else ""
+        note(f"Stage {index + 1} of {len(recipe.stages)}: {label}{state}", run.progress)
+        model = pretrain_on(inputs, alone, stage)
+        if not run.checkpoint:
+            run.records += stage.all_records()
+    return open_teacher(model, model.backbone.image_size)
+
+
+def _restarted(inputs: Inputs, settings: PretrainSettings, start: BackboneSource | None, run: Run) -> Inputs:
+    """The same images, with the backbone that a separate call with these settings would start from."""
+    inputs, size = copy.copy(inputs), inputs.backbone.image_size
+    with seeded(settings.seed, run.world.device):
+        inputs.start_from(first_network(settings, start), size)
+    inputs.backbone = inputs.backbone.with_options(stages=1, mirror=settings.mirror)
+    return inputs
+
+
+def _train_stage(
+    inputs: Inputs, settings: PretrainSettings, teachers: Sequence[Backbone], run: Run
+) -> HyperMix:
+    backbone = inputs.backbone.to(run.world.device)
+    if not inputs.is_current:
+        settings = as_version_1_ran(settings, backbone)
     if teachers:
         backbone.history = _joined_history([backbone, *teachers])
     choices = (

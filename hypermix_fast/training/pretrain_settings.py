@@ -9,6 +9,7 @@ from hypermix_fast.training.fields import PRECISIONS, convert_fields
 from hypermix_fast.training.objective import crop_padding
 
 WAYS, SHOTS = 5, 5  # of the validation episodes
+MIN_EPOCHS = 1e-6
 _SMALLEST_HALVED = 32
 
 
@@ -45,7 +46,7 @@ class PretrainSettings:
             check_choice("schedule", self.schedule, ("steps", "linear", "cosine"))
         check_choice("precision", self.precision, PRECISIONS)
         check_range("seed", self.seed, 0, 2**62)
-        check_range("epochs", self.epochs, 1e-6, 10**6)
+        check_range("epochs", self.epochs, MIN_EPOCHS, 10**6)
         for name, low in {"batch_size": 2, "learning_rate": 0, "validations": 1}.items():
             check_range(name, getattr(self, name), low)
         for name in ("turned_share", "small_share", "label_smoothing", "shift", "jitter", "cutout", "mixup"):

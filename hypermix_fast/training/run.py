@@ -24,8 +24,14 @@ from hypermix_fast.training.processes import World
 # Version 2 screens the validation images and checks for mirrored classes. Older runs resume without either.
 VERSION = 2
 _OLDER_IDENTITY: dict[str, Any] = {"version": 1, "merged_by": [], "flips": None, "guarded": False}
-_OLDER_PRETRAINING: dict[str, Any] = {"schedule": None, "cutout": 0.0, "mixup": 0.0}
-_FIRST_STAGE = ".hypermix-pretraining"  # a folder in `out`, while a run that pretrains first is unfinished
+_OLDER_PRETRAINING: dict[str, Any] = {
+    "schedule": None,
+    "cutout": 0.0,
+    "mixup": 0.0,
+    "teachers": None,
+    "presets": 1,
+}
+_STAGE = ".hypermix-"  # starts the name of an earlier stage's folder, which is in `out` until the run ends
 _AFRESH = "To start afresh, pass --overwrite"
 
 Record = dict[str, Any]
@@ -67,7 +73,12 @@ class Run:
         self.earlier: Record | None = None  # the identity of the run that the folder holds, when resuming
         self.records: list[Record] = []
         self.checkpoint: tuple[dict[str, Tensor], Record] | None = None
-        self.finished = False
+        self.finished = self._unfinished = False
+        self.label: str | None = (
+            None  # what the metrics and the progress call this stage, if there are several
+        )
+        self._is_stale = False  # The folder may hold files of a run that this one replaces.
+        self._parent: Run | None = None  # the run of which this one is a stage
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -85,18 +96,21 @@ class Run:
         self._claim.close()
 
     def _inspect(self, folder: Path) -> None:
-        unfinished = (folder / CHECKPOINT).exists() or bool(own_files(folder / _FIRST_STAGE))
+        stages = _stage_folders(folder)
+        unfinished = (folder / CHECKPOINT).exists() or any(map(own_files, stages))
         if unfinished and not self._resume and not self._overwrite:
             raise InputError(
                 f"{folder} holds an unfinished run: pass --resume to continue it, or --overwrite"
             )
         if self._resume and (folder / CHECKPOINT).exists():
-            self.checkpoint = read_tensors(folder / CHECKPOINT, "checkpoint")
-            self.earlier = _completed(self.checkpoint[1]["identity"])
+            tensors, state = read_tensors(folder / CHECKPOINT, "checkpoint")
+            self.checkpoint = (tensors, state) if tensors else None
+            self.earlier = _completed(state["identity"])
         elif self._resume and not unfinished and (folder / CONFIG).exists():
             config = read_config(folder, "model", *["export"] * self._overwrite)
             if config["kind"] == "model":
                 self.earlier = _completed(config["history"].get("settings", {}))
+        self._unfinished = unfinished
         if self.output:
             # A run that is being resumed was allowed here when it began.
             resumed = self._resume and (unfinished or self.earlier is not None)
@@ -104,7 +118,7 @@ class Run:
             self.output.check(
                 (CONFIG, WEIGHTS, CHECKPOINT, METRICS),
                 overwrite=self._overwrite or resumed,
-                allowed={*left_by_a_kill, _FIRST_STAGE},
+                allowed={*left_by_a_kill, *(stage.name for stage in stages)},
             )
 
     def replaces_earlier(self, identity: Record) -> bool:
@@ -115,27 +129,62 @@ class Run:
         """Resume the folder's run if it has this identity. Another is an error, without `overwrite`."""
         self.identity = _plain(identity)
         if self.earlier is None or self.replaces_earlier(identity):
-            self.checkpoint = None
+            self.checkpoint, self._is_stale = None, True
             return
         assert self.folder
         check_same(self.earlier, self.identity, self.folder, _AFRESH)
-        self.finished = self.checkpoint is None
+        self.finished = not self._unfinished
         self.records = self.checkpoint[1]["records"] if self.checkpoint else []
 
-    def first_stage(self, identity: Record) -> "Run":
+    def stage(self, name: str, identity: Record) -> "Run":
         """A run that comes before this one, in a folder inside it. `finish` removes that folder."""
-        if self.output and not self.checkpoint:
-            self.output.remove([CHECKPOINT])  # It is from the run that is being overwritten.
-        return Run(
+        if self.output and self._is_stale:
+            self.output.remove([CHECKPOINT])
+            if not self._resume:  # Otherwise each stage keeps what matches its own identity.
+                _remove_stages(self.output.folder)
+        self._is_stale = False
+        self.world.wait()
+        stage = Run(
             self.world,
             identity,
-            self.folder and self.folder / _FIRST_STAGE,
+            self._stage_folder(name),
             resume=self._resume,
             overwrite=self._overwrite,
             save_every=self.save_every,
             callback=self.callback,
             progress=self.progress,
         )
+        stage._parent = self
+        return stage
+
+    def earlier_stage(self, name: str) -> Record | None:
+        """The identity of a stage that is being resumed, if the run itself recorded none.
+
+        Runs used to record their own identity only when their last stage began.
+        """
+        if self.earlier or not self._resume:
+            return None
+        stage = Run(World(self.world.device), None, self._stage_folder(name), resume=True)
+        assert stage.folder
+        stage._inspect(stage.folder)
+        return stage.earlier
+
+    def _stage_folder(self, name: str) -> Path | None:
+        return self.folder and self.folder / (_STAGE + name.replace(" ", "-"))
+
+    def _tell_parent(self) -> None:
+        """Before a stage saves anything, its run records its own identity, as a checkpoint with no tensors.
+
+        Otherwise a different run could resume in that folder, and would discard the finished stages.
+        """
+        if self._parent and self._parent.output and not (self._parent.output.folder / CHECKPOINT).exists():
+            self._parent.save({}, {})
+
+    def all_records(self) -> list[Record]:
+        """The metrics so far. Those of a run that had finished already are read from its file."""
+        if not (self.finished and self.output and (self.output.folder / METRICS).exists()):
+            return self.records
+        return [json.loads(line) for line in (self.output.folder / METRICS).read_text().splitlines()]
 
     @contextmanager
     def logging(self) -> Iterator[None]:
@@ -164,6 +213,7 @@ class Run:
             self.callback(dict(record))
 
     def save(self, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
+        self._tell_parent()
         if self.output:
             config = header("checkpoint") | {"identity": self.identity, "records": self.records, **state}
             with atomic(self.output.folder / CHECKPOINT) as scratch:
@@ -177,19 +227,13 @@ class Run:
         )
         classes = {"training_classes": trained, "validation_classes": val.classes if val else []}
         model.history |= {"settings": self.identity, "validation": validation, **classes}
+        self._tell_parent()
         if self.output:
             with self.output.replace(last=CONFIG, keep=[METRICS] if self.records else []) as scratch:
                 write_model(model, scratch)
-            self._remove_first_stage(self.output.folder / _FIRST_STAGE)
+            _remove_stages(self.output.folder)
         self.world.wait()
         return model.requires_grad_(True).eval()
-
-    def _remove_first_stage(self, folder: Path) -> None:
-        if folder.is_dir():
-            with claim(folder) as stage:
-                stage.remove()
-            with suppress(OSError):
-                folder.rmdir()
 
     def result(self, model: HyperMix) -> HyperMix:
         """Fill `model` with the weights and history of a run that had finished already."""
@@ -198,6 +242,21 @@ class Run:
         load_state(model, tensors, self.folder / WEIGHTS)
         model.history = config["history"]
         return model.eval()
+
+
+def _stage_folders(folder: Path) -> list[Path]:
+    return [
+        path for name in ("pretraining", "teacher-*") for path in folder.glob(_STAGE + name) if path.is_dir()
+    ]
+
+
+def _remove_stages(folder: Path) -> None:
+    for stage in _stage_folders(folder):
+        with claim(stage) as output:
+            _remove_stages(stage)
+            output.remove()
+        with suppress(OSError):
+            stage.rmdir()
 
 
 def _completed(identity: Record) -> Record:

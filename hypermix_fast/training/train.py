@@ -15,7 +15,6 @@ from hypermix_fast.models.config import read_config
 from hypermix_fast.models.devices import DeviceName
 from hypermix_fast.models.heads import Head, head_class, head_name, make_head
 from hypermix_fast.models.hypermix import HyperMix
-from hypermix_fast.models.resnet12 import ResNet12
 from hypermix_fast.models.sources import BackboneSource
 from hypermix_fast.training.base_data import BaseData, first_honest
 from hypermix_fast.training.comparison import gains, objection
@@ -30,22 +29,24 @@ from hypermix_fast.training.meta_data import (
     validation_per_class,
 )
 from hypermix_fast.training.plan import Inputs, begin
-from hypermix_fast.training.pretrain import pretrain_on, pretrain_settings, settle
-from hypermix_fast.training.pretrain_settings import WAYS, PretrainSettings
+from hypermix_fast.training.pretrain import pretrain_on
+from hypermix_fast.training.pretrain_settings import WAYS
 from hypermix_fast.training.processes import join_world, seeded
+from hypermix_fast.training.recipe import Recipe, Request
 from hypermix_fast.training.run import Callback, Record, Run, weights_digest
 from hypermix_fast.training.settings import TrainSettings, train_settings, unused_settings
 from hypermix_fast.training.symmetry import MIRROR
 from hypermix_fast.training.validation import QUERIES, measure_features, store_thresholds
 
 _WHITENING_PER_CLASS = 150
+_PRETRAINING = "pretraining"  # the name of that stage
 _SHARED_WITH_PRETRAINING = ("seed", "precision", "mirror", "flips")
 _NO_VALIDATION = (
     "there are too few classes or images to hold some out and check that training helps, and on a few "
     "classes it usually hurts. Training needs nine classes, three of them new to the backbone"
 )
 
-_Plan = tuple[Inputs, TrainSettings, PretrainSettings | None]
+_Plan = tuple[Inputs, TrainSettings, Recipe | None]
 
 
 def train(
@@ -93,8 +94,9 @@ def train(
     guarded = preset == "default" and not settings.keys() & {"head", "stages"} and not asked.finetune
     shared = {name: value for name in _SHARED_WITH_PRETRAINING if (value := settings.get(name)) is not None}
     first_changes = shared | dict(pretraining or {})
-    first_preset = first_changes.pop("preset", "paper" if preset == "paper" else "quick")
-    network = pretrain_settings(first_preset, first_changes)
+    request = Request(
+        first_changes.pop("preset", "paper" if preset == "paper" else "quick"), first_changes, image_size
+    )
     options: dict[str, Any] = {"save_every": save_every, "callback": callback, "progress": progress}
     with (
         join_world(device) as world,
@@ -103,10 +105,11 @@ def train(
 
         def plan(earlier: Record | None) -> tuple[Record, _Plan]:
             lenient = guarded and not settings.keys() & {"n_way", "n_shot", "n_query"}
-            with seeded(network.seed if backbone is None else asked.seed, world.device):
-                source = ResNet12(network.widths, network.pooling) if backbone is None else backbone
+            with seeded(asked.seed, world.device):
                 min_classes = max(WAYS, asked.n_way) + 1
-                inputs = Inputs(data, source, image_size, asked.seed, min_classes, earlier, lenient)
+                inputs = Inputs(data, [backbone], asked.seed, min_classes, earlier, lenient)
+                if backbone is not None:
+                    inputs.start_from(backbone, image_size)
             sizes: dict[str, int] = {}
             if lenient and inputs.is_current:
                 inputs.choices, sizes = fit_episodes(inputs.choices, asked)
@@ -114,10 +117,10 @@ def train(
                 _check_sizes(inputs, asked)
             first = None
             if backbone is None:
-                inputs.keep_pixels(validation_per_class(asked), run.progress)
-                first = settle(inputs, first_preset, first_changes, False, run.progress)
+                resumed = earlier.get("pretraining") if earlier else run.earlier_stage(_PRETRAINING)
+                first = request.plan(inputs, resumed, validation_per_class(asked), run)
             chosen = _settle(inputs, preset, settings | sizes, run.progress)
-            record = _record(chosen) | {"pretraining": first and as_record(first)}
+            record = _record(chosen) | {"pretraining": first and first.record()}
             record["guarded"] = guarded and inputs.is_current
             return inputs.identity("train", record), (inputs, chosen, first)
 
@@ -206,16 +209,16 @@ def _record(settings: TrainSettings) -> Record:
     return record
 
 
-def _pretrain_first(inputs: Inputs, settings: PretrainSettings, run: Run) -> None:
-    """Pretrain the network of `inputs` in place, in a run of its own that resumes like any other."""
+def _pretrain_first(inputs: Inputs, recipe: Recipe, run: Run) -> None:
+    """Pretrain the backbone of `inputs`, in a run of its own that resumes like any other."""
     later = inputs.backbone
-    inputs.backbone = later.with_options(stages=1, mirror=settings.mirror)
+    inputs.backbone = later.with_options(stages=1, mirror=recipe.stages[-1].mirror)
     if run.finished:
         inputs.start = HyperMix(inputs.backbone, "cosine")  # The saved weights will fill it.
     else:
         note("Pretraining a ResNet-12", run.progress)
-        with run.first_stage(inputs.identity("pretrain", as_record(settings))) as stage:
-            inputs.start = pretrain_on(inputs, settings, stage)
+        with run.stage(_PRETRAINING, inputs.identity("pretrain", recipe.record())) as stage:
+            inputs.start = pretrain_on(inputs, recipe, stage)
     inputs.backbone = inputs.start.backbone.with_options(stages=later.stages, mirror=later.mirror)
 
 

@@ -9,7 +9,7 @@ from hypermix_fast.training.base_data import BaseData
 from hypermix_fast.training.fields import with_changes
 from hypermix_fast.training.meta import MetaObjective
 from hypermix_fast.training.muon import Muon, orthogonalize
-from hypermix_fast.training.presets import PRESETS
+from hypermix_fast.training.presets import VERSION_1
 from hypermix_fast.training.rotation import RotationObjective
 from hypermix_fast.training.settings import TrainSettings, train_settings
 from hypermix_fast.training.small_maps import DenseSmallMaps
@@ -80,7 +80,7 @@ def test_the_episodic_loss(method, head, space):
 
 
 def pretraining(preset, **changes):
-    settings = with_changes(PRESETS[preset], {"batch_size": 12, "precision": "fp32"} | changes)
+    settings = with_changes(VERSION_1[preset], {"batch_size": 12, "precision": "fp32"} | changes)
     model = tiny.model("cosine")
     return model, RotationObjective(model, DATA["train"], DATA["val"], settings)
 
@@ -112,6 +112,43 @@ def test_each_rotation_of_a_class_is_a_class_of_its_own():
     logs = logits.log_softmax(-1).view(12, len(DATA["train"].classes), 4)
     expected = -0.9 * logs[range(12), batch["labels"][:, 0], turns].mean() - 0.1 * logs.mean()
     torch.testing.assert_close(objective(batch, 0), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("preset", ["paper", "best"])
+def test_mixup_blends_two_images_and_their_losses(preset):
+    model, objective = pretraining(preset, mixup=0.8)
+    batch = draw(objective)
+    lam = batch["lam"].flatten()
+    first, second = (objective.feed.augment(batch["rows"][:, :, i], batch["params"][:, :, i]) for i in (0, 1))
+    assert 0.2 <= lam.min() < lam.max() <= 1 and not first.equal(second)
+    x = lam[:, None, None, None] * first + (1 - lam[:, None, None, None]) * second
+    logits, rotations = objective.classifier(model.backbone.network(x)), batch["params"][..., 3].long()
+    targets = batch["labels"] if preset == "paper" else 4 * batch["labels"] + rotations
+    options = {"label_smoothing": objective.settings.label_smoothing, "reduction": "none"}
+    one, other = (f.cross_entropy(logits, targets[:, :, i].flatten(), **options) for i in (0, 1))
+    expected = (lam * one + (1 - lam) * other).mean()
+    if preset == "paper":
+        expected += f.binary_cross_entropy(objective.rotation(logits).sigmoid(), torch.eye(4).repeat(12, 1))
+    torch.testing.assert_close(objective(batch, 0), expected, atol=1e-4, rtol=0)
+
+
+def test_cutout_blanks_one_square():
+    _, objective = pretraining("best", cutout=0.5)
+    batch = draw(objective)
+    batch["holes"][:] = torch.tensor([0.5, 0.125])  # Its left part lies outside the image.
+    expected = objective.feed.augment(batch["rows"], batch["params"])
+    expected[:, :, 4:12, :6] = 0
+    assert objective.augmented(batch).equal(expected)
+
+
+def test_the_cosine_schedule_is_torchs_after_its_warm_up():
+    _, objective = pretraining("paper", schedule="cosine", epochs=5)
+    optimizer = torch.optim.SGD(objective.parameters(), 1)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100)
+    for step in range(100):
+        assert objective.rate(step) == pytest.approx(min(schedule.get_last_lr()[0], (step + 1) / 20))
+        optimizer.step()
+        schedule.step()
 
 
 def test_an_epoch_shows_each_image_once_and_the_papers_rate_falls_in_steps():

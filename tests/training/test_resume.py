@@ -52,7 +52,7 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("job", [job for job in JOBS if job != "record"])  # test_presets.py has that one.
 def test_a_resumed_run_ends_with_identical_weights(job, tmp_path):
     stopped(job, tmp_path)
     records = []
@@ -86,16 +86,28 @@ def test_nothing_is_lost_to_a_kill_a_signal_or_a_full_disk(tmp_path, one_thread)
         assert {path.name for path in out.iterdir()} == {"config.json", "model.safetensors", "metrics.jsonl"}
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the worker forks")
+def test_a_run_of_several_stages_survives_a_kill_between_them(tmp_path, one_thread):
+    # The first teacher renames its metrics, the whole run's identity, three checkpoints and its model.
+    faults = [("SIGKILL", write) for write in (2, 3, 7, 8)] + [("SIGINT", 9)]
+    done = worker(*(("record", tmp_path / f"{fault}{write}", fault, write) for fault, write in faults))
+    assert [int(line) for line in done.stdout.split()] == [-getattr(signal, fault) for fault, _ in faults]
+    expected = run("record")
+    for folder in tmp_path.iterdir():
+        tiny.assert_same_weights(run("record", folder, resume=True), expected)
+        assert not list(folder.glob(".*"))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="torchrun needs a build with gloo and libuv")
 def test_two_processes_make_the_same_update_as_one(tmp_path):
-    jobs = ["features", "finetune", "linear"]
+    jobs = ["features", "finetune", "linear", "student", "record"]
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
     done = worker(*((job, tmp_path / job, "shared", 0) for job in jobs), launcher=launcher)
     assert set(done.stdout.splitlines()) == {"rank 0"}
     for job in jobs:
         records = []
         alone = run(job, callback=records.append)
-        shared = hm.load(tmp_path / job, network=JOBS[job][1]() if job == "linear" else None)
+        shared = hm.load(tmp_path / job, network=None if JOBS[job][1] is tiny.backbone else JOBS[job][1]())
         tiny.assert_same_weights(shared, alone, atol=2e-5, rtol=1e-4)
         lines = (tmp_path / job / "metrics.jsonl").read_text().splitlines()
         assert [json.loads(line).get("loss", 0) for line in lines] == pytest.approx(

@@ -10,7 +10,7 @@ import hypermix_fast as hm
 from hypermix_fast.data import synthetic_images
 from hypermix_fast.training import meta
 from hypermix_fast.training.fields import as_record
-from hypermix_fast.training.rotation import PretrainSettings
+from hypermix_fast.training.pretrain_settings import PretrainSettings
 from hypermix_fast.training.settings import TrainSettings
 from tests import tiny
 
@@ -28,6 +28,9 @@ VALUES = {
         "batch_size": [12],
         "optimizer": ["sgd", "muon"],
         "learning_rate": [0.03],
+        "schedule": ["cosine"],
+        "cutout": [0.5],
+        "mixup": [0.9],
         "all_turns": [True, False],
         "turned_share": [0.25],
         "small_share": [0.9],
@@ -69,6 +72,7 @@ VALUES = {
 }
 RUNS = {
     "quick": (PretrainSettings, EPOCHS | {"widths": (4, 8)}),
+    "student": (PretrainSettings, EPOCHS | {"teachers": tiny.backbone}),
     "paper, own network": (PretrainSettings, EPOCHS | {"preset": "paper", "backbone": tiny.Conv2}),
     "own network, no shift": (PretrainSettings, EPOCHS | {"shift": 0, "backbone": tiny.Conv2}),
     "default": (TrainSettings, STEPS | {"backbone": tiny.backbone}),
@@ -84,8 +88,8 @@ def outcome(run, **changes):
     options, records, backends = options | changes, [], []
     if run == "nothing to train" and {"head", "finetune"} & changes.keys():
         options["steps"] = 2
-    if "backbone" in options:
-        options["backbone"] = tiny.seeded(options["backbone"])
+    for name in options.keys() & {"backbone", "teachers"}:
+        options[name] = tiny.seeded(options[name])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("hypermix_fast.training.validation.EPISODES", 50)
         patch.setattr("hypermix_fast.training.validation.measure_fallback", lambda *_, **__: {})

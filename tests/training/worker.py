@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 import hypermix_fast as hm
+from hypermix_fast.training.image_objective import ImageObjective
 from hypermix_fast.training.meta import MetaObjective
-from hypermix_fast.training.rotation import RotationObjective
 from tests import tiny
 
 ROOT = Path(__file__).parents[2]
@@ -31,6 +31,22 @@ JOBS = {
         lambda: tiny.seeded(lambda: torch.nn.Conv2d(3, 8, 3)),
         {"preset": "paper", "epochs": 1},
     ),
+    "student": (
+        hm.pretrain,
+        lambda: tiny.seeded(lambda: torch.nn.Conv2d(3, 8, 3)),
+        {
+            "teachers": [tiny.backbone(), tiny.seeded(tiny.Conv2)],
+            "epochs": 1,
+            "batch_size": 30,
+            "cutout": 0.3,
+            "validations": 8,
+        },
+    ),
+    "record": (
+        hm.pretrain,
+        lambda: tiny.seeded(lambda: torch.nn.Conv2d(3, 8, 3)),
+        {"preset": "record", "epochs": 1, "batch_size": 30, "validations": 1},
+    ),
     "features": (hm.train, tiny.backbone, EPISODES),
     "finetune": (
         hm.train,
@@ -48,7 +64,7 @@ def run(job, out=None, data=None, **options):
 
 def keep_last_state(patch=setattr):
     """Make each validation better than the one before, so that a run returns its last weights."""
-    for objective in (MetaObjective, RotationObjective):
+    for objective in (MetaObjective, ImageObjective):
         patch(objective, "validate", lambda self: dict.fromkeys(("accuracy", "auroc"), time.time()))
 
 
