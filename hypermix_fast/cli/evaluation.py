@@ -114,9 +114,13 @@ def reproduce(
     image_size: ImageSize = None,
     steps: Annotated[int, Option(help="Steps a method in feature space.")] = 10_000,
     search_steps: Annotated[int, Option(help="Steps a candidate of the grid search.")] = 2000,
-    input_steps: Annotated[int, Option(help="Steps a method in input space.")] = 500,
-    finetune_steps: Annotated[int, Option(help="Steps a ProtoNet method.")] = 50,
+    input_steps: Annotated[
+        int | None,
+        Option(help="Steps a method in input space; 0 for none. Default: --steps on a GPU, else 0."),
+    ] = None,
+    finetune_steps: Annotated[int, Option(help="Steps of fine-tuning the backbone; 0 for none.")] = 100,
     episodes: Annotated[int, Option(help="Episodes a test.")] = 600,
+    slow_episodes: Annotated[int, Option(help="Episodes a test of ODIN or of a fine-tuned backbone.")] = 100,
     default_only: Annotated[
         bool, Option("--default-only", help="Only the default model's ablation.")
     ] = False,
@@ -130,6 +134,7 @@ def reproduce(
         input_steps=input_steps,
         finetune_steps=finetune_steps,
         episodes=episodes,
+        slow_episodes=slow_episodes,
         seed=seed,
     )
     options = given(backbone=backbone, image_size=image_size, default_only=default_only, device=device)

@@ -1,12 +1,12 @@
 """The default model: what each of its parts adds, and how it fares away from its training episodes."""
 
 import math
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from hypermix_fast.common.errors import InputError
-from hypermix_fast.reproduction.workbench import NOISES, TESTS, Cells, Workbench
-from hypermix_fast.training.base_data import BaseData
+from hypermix_fast.reproduction.features import RememberedData
+from hypermix_fast.reproduction.workbench import NOISES, TESTS, Cells, Workbench, draw_episodes
 
 DEFAULT, UNMIRRORED = "Default model", "Default model, no mirror"
 COSINE, CENTRED, WHITENED = "Cosine prototypes", "Centred cosine prototypes", "+ whitening"
@@ -33,19 +33,18 @@ def ablation_pairs(cells: Cells) -> dict[str, str | None]:
     return dict.fromkeys(rows, HYPERNETWORK) | dict(zip(chain, [None, *chain], strict=False))
 
 
-def run_default(bench: Workbench, data: BaseData, beside_paper: bool) -> Cells:
+def run_default(bench: Workbench, data: RememberedData, beside_paper: bool) -> Cells:
     """With `beside_paper`, the default model also takes the tests of Tables 2 and 3."""
     stress = [test for test in STRESS_TESTS if _possible(bench, test)]
     tests = [*dict.fromkeys([*stress, *NOISES, "INE-OOE", "INE-INE"])] if beside_paper else stress
-    last_stage = cache(partial(bench.last_stage, data))
+    last_stage = data.with_options(stages=1)
 
     def work(row: str, changes: dict[str, Any], narrow: bool) -> dict[str, Any]:
-        source = last_stage() if narrow else data
+        source = last_stage if narrow else data
         if row == UNMIRRORED:
-            source = BaseData(data.backbone.with_options(mirror=False), data.train, data.val, data.progress)
-        model = bench.train(source, "default", **changes)
-        wanted = tests if row in (DEFAULT, UNMIRRORED) else stress
-        cells = {test: bench.test(model, test) for test in wanted}
+            source = data.with_options(mirror=False)
+        model = bench.train_default(source, **changes)
+        cells = bench.test(model, tests if row in (DEFAULT, UNMIRRORED) else stress)
         return cells | ({"scores": bench.scores(model)} if row == DEFAULT else {})
 
     rows = {row: recipe for row, recipe in _ABLATION.items() if row != STAGES or data.backbone.stages > 1}
@@ -57,7 +56,7 @@ def run_default(bench: Workbench, data: BaseData, beside_paper: bool) -> Cells:
 def _possible(bench: Workbench, test: str) -> bool:
     """Not every data set has 16 test classes."""
     try:
-        bench.episodes(TESTS[test], bench.test_images, 1)
+        draw_episodes(TESTS[test], bench.test_images, 1, 0)
     except InputError:
         return False
     return True

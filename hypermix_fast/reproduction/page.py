@@ -7,6 +7,8 @@ from typing import Any
 
 from hypermix_fast.reproduction import plots
 from hypermix_fast.reproduction.default_experiments import DEFAULT
+from hypermix_fast.reproduction.paper_experiments import COMPARED
+from hypermix_fast.reproduction.results import paper_row
 
 _METRICS = {"accuracy": "accuracy", "auroc": "AUROC", "fpr90": "FPR@90"}
 _TITLES = {
@@ -34,7 +36,8 @@ def render(results: dict[str, Any]) -> str:
             f"Backbone: {setup['backbone_name']} at {setup['image_size']} px. Test classes: "
             f"{setup['benchmark'] or 'not those of the paper, so its figures are left out'}. Figures are "
             f"percentages with 95% intervals over {setup['episodes']:,} episodes, the same for every row. "
-            "Gains are paired differences. Each model was trained once: no interval covers training seeds."
+            "A row that is marked with fewer has the first of them. Gains are paired differences, on the "
+            "episodes that both rows have. Each model was trained once: no interval covers training seeds."
         ),
     ]
     if "tables" in results:
@@ -68,14 +71,16 @@ def _paper_sections(results: dict[str, Any]) -> list[str]:
     parts = ["<h2>How this run differs from the paper</h2><ul>"]
     parts += [*(f"<li>{escape(line)}</li>" for line in results["differences"]), "</ul>"]
     for name, table in results["tables"].items():
-        parts += [f"<h2>{_TITLES[name]}</h2>", _results_table(table, figures)]
+        parts += [f"<h2>{_TITLES[name]}</h2>", _results_table(table, figures, results["setup"]["episodes"])]
+        if name == "table1":
+            parts += _readings_section(results)
     searches = (
         [
             s["method"],
             str(s["shots"]),
             s["setting"],
             _value(s["chosen"]),
-            _value(s["paper"]),
+            _value(s["paper"]) if s["paper"] else "",
             _spread(s["candidates"]),
         ]
         for s in results["searches"]
@@ -86,6 +91,7 @@ def _paper_sections(results: dict[str, Any]) -> list[str]:
             c["test"],
             _METRICS[c["metric"]],
             _figure(c["gain"], "+"),
+            "" if c["paper"] is None else f"{c['paper']:+.2f}",
             c["verdict"],
         ]
         for c in results["claims"]
@@ -96,25 +102,63 @@ def _paper_sections(results: dict[str, Any]) -> list[str]:
         "<h2>Table 4: the search on the validation classes</h2>",
         _table(["", "shots", "setting", "chosen", "the paper's", "AUROC over the candidates"], searches),
         "<h2>The paper's claims</h2>",
-        _table(["", "test", "metric", "gain", "verdict"], claims),
+        _table(["", "test", "metric", "gain", "the paper's", "verdict"], claims),
         _image("Figure 4: accuracy with a noisy support set", plots.noise_plot(figures, trained)),
         _image("Figure 5: the spectrum of the shared covariance", plots.spectrum_plot(results["spectra"])),
     ]
 
 
-def _results_table(table: dict[str, Any], figures: dict[str, Any]) -> str:
+def _readings_section(results: dict[str, Any]) -> list[str]:
+    figures, published = results["figures"], results["tables"]["table1"]["paper"]
+    rows: list[list[Cell]] = []
+    if published:
+        plain, mixed = (published[row][:2] for row in COMPARED)
+        texts = [text for pair in (plain, mixed) for text in (*(f"{value:.2f}" for value in pair), "")]
+        rows.append(["The paper", *texts, f"{mixed[1] - plain[1]:+.2f}"])
+    for entry in results["readings"]:
+        cells = [
+            text
+            for row, gain in zip(entry["rows"], entry["auroc_gains"], strict=True)
+            for text in (*_pair(figures[row]["5 shots"]), _figure(gain, "+"))
+        ]
+        name = entry["reading"].capitalize() or "The reading of Table 1"
+        label = _label(name, figures[entry["rows"][0]]["5 shots"], results["setup"]["episodes"])
+        rows.append([label, *cells, _figure(entry["hypermix_gain"], "+")])
+    head = [
+        (column, method)
+        for method in ("plain hypernetwork", "HyperMix")
+        for column in ("accuracy", "AUROC", "AUROC over Table 1")
+    ]
+    return [
+        "<h2>Other readings of the paper, at 5 shots</h2>",
+        _text(
+            "Table 1 gives the hypernetwork the backbone's features as they are, applies the weights and "
+            "bias that it writes, and scores a query by its top softmax probability (MSP). The top logit is "
+            "the score before the softmax. A cosine classifier has features at length 10, weights at length "
+            "1 and no bias."
+        ),
+        _table(["", *head, "HyperMix's AUROC gain"], rows),
+    ]
+
+
+def _label(name: str, figures: dict[str, Any], episodes: int) -> Cell:
+    return name if figures["episodes"] == episodes else (name, f"{figures['episodes']:,} episodes")
+
+
+def _results_table(table: dict[str, Any], figures: dict[str, Any], episodes: int) -> str:
     columns = table["columns"]
     tests = list(dict.fromkeys(test for test, _ in columns))
     rows = []
     for row, gains in table["auroc_gains"].items():
-        published = table["paper"].get(row.removesuffix(", input space"))
+        published = table["paper"].get(paper_row(row))
         cells: list[Cell] = [
             (_figure(figures[row][test][metric]), f"paper {published[i]:.2f}" if published else "")
             if test in gains
             else ""
             for i, (test, metric) in enumerate(columns)
         ]
-        rows.append([row, *cells, *(_figure(gains.get(test), "+") for test in tests)])
+        label = _label(row, figures[row][tests[0]], episodes)
+        rows.append([label, *cells, *(_figure(gains.get(test), "+") for test in tests)])
     head: list[Cell] = [(_METRICS[metric], test) for test, metric in columns]
     return _table(["", *head, *((f"AUROC over {table['auroc_gain_over']}", test) for test in tests)], rows)
 

@@ -1,5 +1,9 @@
 """The figures published in "HyperMix" (Mehta et al., WACV 2024), in percent."""
 
+from typing import Any
+
+from hypermix_fast.training.settings import train_settings
+
 Published = dict[str, tuple[float, ...]]
 
 # Accuracy, AUROC and FPR@90 at 5 shots, then at 10.
@@ -68,6 +72,7 @@ _TABLE_3: dict[str, Published] = {
         "HyperMix": (76.02, 65.22, 74.09, 70.61, 69.67, 75.03, 62.55, 81.80),
     },
 }
+IMAGE_SIZES = {"CIFAR-FS": 32, "miniImageNet": 84}
 TABLES = {"table1": _TABLE_1, "table2": _TABLE_2, "table3": _TABLE_3}
 
 # Table 4: the candidates.
@@ -79,6 +84,10 @@ GRIDS: dict[str, tuple[str, str, list[float] | list[tuple[float, float]]]] = {
 }
 
 
-def odin_choice(n_shot: int) -> tuple[float, float]:
-    """The paper's temperature and epsilon, on both data sets. Its other choices are the "paper" preset."""
-    return (10.0 if n_shot == 10 else 1.0), 0.002
+def choices(benchmark: str | None, n_shot: int) -> dict[str, Any]:
+    """Table 4: what the paper chose for each method. There is nothing for other data than its own."""
+    if benchmark is None:
+        return {}
+    preset = train_settings("paper", IMAGE_SIZES[benchmark], {})
+    chosen = {row: getattr(preset, setting) for row, (_, setting, _) in GRIDS.items()}
+    return chosen | {"ODIN": (10.0 if n_shot == 10 else 1.0, 0.002)}

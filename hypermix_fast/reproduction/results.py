@@ -16,7 +16,7 @@ from hypermix_fast.reproduction.default_experiments import (
     UNMIRRORED,
     ablation_pairs,
 )
-from hypermix_fast.reproduction.paper_experiments import INPUT_ROWS
+from hypermix_fast.reproduction.paper_experiments import COMPARED, INPUT_ROWS, INPUT_SPACE, READINGS, variant
 from hypermix_fast.reproduction.workbench import NOISES, Cells
 
 _COLUMNS = {
@@ -60,7 +60,7 @@ def summarise(cells: Cells, benchmark: str | None) -> dict[str, Any]:
     figures = {
         row: {
             test: {m: _estimate(values[m]) for m in ("accuracy", "auroc")}
-            | {"fpr90": _rounded(values["fpr90"])}
+            | {"fpr90": _rounded(values["fpr90"]), "episodes": len(values["auroc"])}
             for test, values in tests.items()
             if test != "scores"
         }
@@ -70,7 +70,8 @@ def summarise(cells: Cells, benchmark: str | None) -> dict[str, Any]:
     results = {"figures": figures, **comparisons, "curves": curves}
     if "MSP" in cells:
         results["tables"] = {name: _table(cells, name, benchmark) for name in _COLUMNS}
-        results["claims"] = [_claim(cells, *claim) for claim in _CLAIMS]
+        results["readings"] = _readings(cells)
+        results["claims"] = _claims(cells, benchmark)
     return results
 
 
@@ -86,24 +87,62 @@ def _table(cells: Cells, name: str, benchmark: str | None) -> dict[str, Any]:
     return {"columns": columns, "paper": published, "auroc_gain_over": base, "auroc_gains": gains}
 
 
-def _claim(cells: Cells, better: str, worse: str, test: str, metric: str) -> dict[str, Any]:
-    gain = _gains(cells, better, worse, test)[metric]
-    verdict = "unclear" if abs(gain["mean"]) <= gain["ci95"] else "held" if gain["mean"] > 0 else "reversed"
-    return {
-        "better": better,
-        "worse": worse,
-        "test": test,
-        "metric": metric,
-        "gain": gain,
-        "verdict": verdict,
-    }
+def _readings(cells: Cells) -> list[dict[str, Any]]:
+    """Each reading's rows, their AUROC gains over those of Table 1, and HyperMix's gain between them."""
+
+    def gain(row: str, base: str) -> Any:
+        return _gains(cells, row, base, "5 shots")["auroc"]
+
+    readings = {"": list(COMPARED)} | {name: [variant(row, name) for row in COMPARED] for name in READINGS}
+    return [
+        {
+            "reading": name,
+            "rows": rows,
+            "auroc_gains": [*map(gain, rows, COMPARED)] if name else [None, None],
+            "hypermix_gain": gain(rows[1], rows[0]),
+        }
+        for name, rows in readings.items()
+        if rows[0] in cells
+    ]
+
+
+def _claims(cells: Cells, benchmark: str | None) -> list[dict[str, Any]]:
+    """On one of the paper's data sets, the claims that it makes there. On other data, all of them."""
+    claims = []
+    for better, worse, test, metric in _CLAIMS:
+        published = [_published(benchmark, row, test, metric) for row in (better, worse)]
+        if better not in cells or (benchmark and None in published):
+            continue
+        gain = _gains(cells, better, worse, test)[metric]
+        verdict = (
+            "unclear" if abs(gain["mean"]) <= gain["ci95"] else "held" if gain["mean"] > 0 else "reversed"
+        )
+        claim = {"better": better, "worse": worse, "test": test, "metric": metric, "gain": gain}
+        theirs = round(published[0] - published[1], 2) if benchmark else None
+        claims.append(claim | {"paper": theirs, "verdict": verdict})
+    return claims
+
+
+def _published(benchmark: str | None, row: str, test: str, metric: str) -> Any:
+    """The paper's figure, or None if it has none."""
+    name = next(name for name, columns in _COLUMNS.items() if (test, metric) in columns)
+    figures = paper.TABLES[name].get(benchmark or "", {}).get(paper_row(row))
+    return figures and figures[_COLUMNS[name].index((test, metric))]
+
+
+def paper_row(row: str) -> str:
+    """The paper's name for a row."""
+    return row.removesuffix(f", {INPUT_SPACE}")
 
 
 def _gains(cells: Cells, row: str, base: str | None, test: str) -> dict[str, Any]:
+    """Paired differences, on the episodes that both rows have."""
     if base is None:
         return {}
+    first, second = cells[row][test], cells[base][test]
+    count = min(len(first["auroc"]), len(second["auroc"]))
     return {
-        m: _rounded(asdict(paired_difference(cells[row][test][m], cells[base][test][m])))
+        m: _rounded(asdict(paired_difference(first[m][:count], second[m][:count])))
         for m in ("accuracy", "auroc")
     }
 

@@ -1,7 +1,6 @@
 """What every experiment shares: one backbone's features, the episodes, and a folder of finished jobs."""
 
-import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -20,20 +19,26 @@ from hypermix_fast.data.images.identity import group_copies
 from hypermix_fast.data.sets.cache import digest
 from hypermix_fast.data.sets.hashing import hash_images
 from hypermix_fast.engines.embedding import embed_images
-from hypermix_fast.engines.torch_engine import TorchEngine
 from hypermix_fast.evaluation.copies import CopiesApart
-from hypermix_fast.evaluation.detectors import Detector, prepare
+from hypermix_fast.evaluation.detectors import Detector, needs_of, prepare
 from hypermix_fast.evaluation.embedded import Embedded
+from hypermix_fast.evaluation.pool import Pool
 from hypermix_fast.evaluation.protocols import MetaTest, Sampled
-from hypermix_fast.evaluation.scoring import measure, score_blocks
+from hypermix_fast.evaluation.scoring import Metrics, measure, score_blocks
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.devices import using
+from hypermix_fast.models.heads import CosineHead, head_name
 from hypermix_fast.models.hypermix import HyperMix
+from hypermix_fast.reproduction.features import FeatureMemory, RememberingEngine
+from hypermix_fast.reproduction.objective import PaperObjective
 from hypermix_fast.training.base_data import BaseData
+from hypermix_fast.training.fields import as_record
+from hypermix_fast.training.loop import fit
 from hypermix_fast.training.processes import World
 from hypermix_fast.training.run import Run
 from hypermix_fast.training.settings import train_settings
-from hypermix_fast.training.train import meta_train
+from hypermix_fast.training.train import meta_train, new_model
+from hypermix_fast.training.validation import engine_for
 
 # Row name -> test name -> each episode's accuracy and AUROC, and the test's FPR@90.
 # A row may also hold "scores".
@@ -52,24 +57,40 @@ TESTS = {
 _SCORED_EPISODES = 1000
 
 
+def draw_episodes(test: MetaTest, images: ImageSet, count: int, seed: int) -> Sampled:
+    """A smaller `count` gives the first of the same episodes, so that all rows can be compared in pairs."""
+    return Sampled(replace(test, seed=seed), count, images.labels, images.classes)
+
+
 @dataclass(frozen=True)
 class Budget:
-    steps: int  # a method, in feature space
-    search_steps: int  # a candidate of the grid search
-    input_steps: int  # a method, in input space with the backbone frozen
-    finetune_steps: int  # a ProtoNet method, which trains the backbone
+    """The arguments of `reproduce` that have these names."""
+
+    steps: int
+    search_steps: int
+    input_steps: int
+    finetune_steps: int
     episodes: int
+    slow_episodes: int
     seed: int
 
     @property
+    def protonet_steps(self) -> int:
+        """It starts as a good classifier, where a hypernetwork starts from random weights."""
+        return max(1, self.steps // 5)
+
+    @property
     def odin_search_episodes(self) -> int:
-        return max(2, self.episodes // 10)
+        return max(2, self.slow_episodes // 5)
 
 
 class Workbench:
-    def __init__(self, folder: Path, test: ImageSet, budget: Budget, progress: bool) -> None:
+    def __init__(
+        self, folder: Path, backbone: Backbone, test: ImageSet, budget: Budget, progress: bool
+    ) -> None:
         self.folder, self.test_images, self.budget, self.progress = folder, test, budget, progress
-        self._features: dict[tuple[Backbone, ImageSet, type], Floats] = {}
+        self.memory, self.world = FeatureMemory(backbone), World(backbone.mean.device)
+        self._features: dict[tuple[ImageSet, int, bool], Floats] = {}
         self._groups: dict[ImageSet, Indices] = {}
 
     def job(self, name: str, work: Callable[[], Any]) -> Any:
@@ -82,38 +103,53 @@ class Workbench:
         return read_json(path)
 
     def _clear_runs(self) -> None:
-        """Delete the finished job's models. Anything else that has been put among them stays."""
+        """Delete the finished job's checkpoints. Anything else that has been put among them stays."""
         for folder in self.folder.glob("training/*/"):
             Output(folder).remove()
             with suppress(OSError):
                 folder.rmdir()
                 folder.parent.rmdir()
 
-    def train(self, data: BaseData, preset: str, **changes: Any) -> HyperMix:
-        """Meta-train, from the checkpoint of the interrupted job if there is one."""
-        settings = train_settings(preset, data.backbone.image_size, {"seed": self.budget.seed} | changes)
-        if settings.finetune:
-            shared, data = data, BaseData(copy.deepcopy(data.backbone), data.train, data.val)
-            data.pixels = shared.pixels
-        # A kill between a job's result and its clean-up leaves a run behind, so each has a folder of its own.
-        out = (
-            self.folder / "training" / digest([asdict(settings), data.backbone.widths, data.backbone.mirror])
-        )
-        world = World(data.backbone.mean.device)
-        run = Run(world, asdict(settings), out, resume=True, progress=self.progress)
-        with using(world.device), run:
+    def train_default(self, data: BaseData, **changes: Any) -> HyperMix:
+        """What `train` gives with these changes to its default preset."""
+        settings = train_settings("default", data.backbone.image_size, {"seed": self.budget.seed} | changes)
+        with using(self.world.device), Run(self.world, as_record(settings), progress=self.progress) as run:
             return meta_train(data, settings, run)
 
-    def test(self, model: HyperMix, test: str, detector: Detector | None = None) -> dict[str, Any]:
-        return self.measure(model, TESTS[test], detector, self.test_images, self.budget.episodes)
+    def train_paper(self, data: BaseData, validations: int = 8, **changes: Any) -> HyperMix:
+        """The paper's preset with these changes. It keeps the best validated state, or else the last."""
+        settings = train_settings("paper", data.backbone.image_size, {"seed": self.budget.seed} | changes)
+        model, identity = new_model(data.backbone, settings), as_record(settings)
+        identity["head"] = head_name(settings.head)
+        # Only a run that feeds images to the backbone is long enough to need checkpoints.
+        out = self.folder / "training" / digest([identity]) if settings.mix_space == "input" else None
+        run = Run(self.world, identity, out, resume=out is not None, progress=self.progress)
+        with using(self.world.device), run:
+            objective = PaperObjective(model, data, settings, validations)
+            model.history["validation"] = fit(objective, run, settings.seed, validate_start=False)
+        return model.eval()
 
-    def measure(
-        self, model: HyperMix, test: MetaTest, detector: Detector | None, images: ImageSet, count: int
-    ) -> dict[str, Any]:
-        embedded, detector = self._embed(model, images, detector)
-        metrics = measure(embedded, self._apart(test, images, count), count, detector, self.progress)
-        values = {name: values.tolist() for name, values in metrics.per_episode.items()}
-        return values | {"fpr90": asdict(metrics.fpr90)}
+    def test(self, model: HyperMix, tests: Iterable[str], detector: Detector | None = None) -> dict[str, Any]:
+        """The figures of each of these `TESTS`."""
+        count = self.budget.slow_episodes if needs_of(detector) == "gradients" else self.budget.episodes
+        embedded, detector = self._embed(model, self.test_images, detector)
+        return {test: self._measure(embedded, TESTS[test], count, detector) for test in tests}
+
+    def test_tuned(self, model: HyperMix, test: str) -> dict[str, Any]:
+        """`test` for a fine-tuned backbone, which has to embed the episodes' images again."""
+        episodes = draw_episodes(TESTS[test], self.test_images, self.budget.slow_episodes, self.budget.seed)
+        detector, engine = prepare(None, engine_for(model), TESTS[test].n_shot)
+        pool = Pool(engine, self.test_images, episodes, self.progress)
+        return {test: _cell(measure(pool.embedded, pool, episodes.count, detector, self.progress))}
+
+    def validation_auroc(self, model: HyperMix, images: ImageSet, n_shot: int, odin: Detector) -> float:
+        embedded, count = self._embed(model, images, odin)[0], self.budget.odin_search_episodes
+        return 100 * float(np.mean(self._measure(embedded, MetaTest(n_shot=n_shot), count, odin)["auroc"]))
+
+    def _measure(self, embedded: Embedded, test: MetaTest, count: int, detector: Detector) -> dict[str, Any]:
+        assert embedded.images
+        episodes = self._apart(test, embedded.images, count)
+        return _cell(measure(embedded, episodes, count, detector, self.progress))
 
     def scores(self, model: HyperMix) -> dict[str, list[float]]:
         """The 5-shot scores of known and unknown queries, pooled over episodes."""
@@ -124,35 +160,28 @@ class Workbench:
         )
         return {"known": known.ravel().tolist(), "unknown": unknown.ravel().tolist()}
 
-    def episodes(self, test: MetaTest, images: ImageSet, count: int) -> Sampled:
-        return Sampled(replace(test, seed=self.budget.seed), count, images.labels, images.classes)
-
     def _apart(self, test: MetaTest, images: ImageSet, count: int) -> CopiesApart:
         if images not in self._groups:
             self._groups[images] = group_copies(hash_images(images), images.labels)
-        return CopiesApart(self.episodes(test, images, count), images, self._groups[images])
+        return CopiesApart(draw_episodes(test, images, count, self.budget.seed), images, self._groups[images])
 
-    def features(self, model: HyperMix) -> Floats:
-        return self._embed(model, self.test_images, None)[0].features
+    def features(self, backbone: Backbone, images: ImageSet) -> Floats:
+        key = images, backbone.stages, backbone.mirror
+        if key not in self._features:
+            engine = RememberingEngine(self.memory, CosineHead(backbone.widths), backbone)
+            self._features[key] = embed_images(engine, images, progress=self.progress)
+        return self._features[key]
 
     def _embed(
         self, model: HyperMix, images: ImageSet, detector: Detector | None
     ) -> tuple[Embedded, Detector]:
         backbone = model.backbone
-        detector, engine = prepare(
-            detector, TorchEngine(model.head, backbone, backbone.mean.device), n_shot=2
-        )
-        key = backbone, images, type(engine)
-        if key not in self._features:
-            self._features[key] = embed_images(engine, images, progress=self.progress)
-        return Embedded.of(engine, self._features[key], images, np.arange(len(images))), detector
+        detector, engine = prepare(detector, RememberingEngine(self.memory, model.head, backbone), n_shot=2)
+        if needs_of(detector) == "stages":
+            backbone = self.memory.backbone.with_options(mirror=backbone.mirror)
+        return Embedded.of(engine, self.features(backbone, images), images, np.arange(len(images))), detector
 
-    def last_stage(self, data: BaseData) -> BaseData:
-        """The same data with the backbone's last stage alone, cut from the features of all its stages."""
-        narrow = BaseData(data.backbone.with_options(stages=1), data.train, data.val, self.progress)
-        last = slice(-narrow.backbone.widths[0], None)
-        narrow.train_features = data.train_features[:, last].copy()
-        narrow.val_features = data.val_features[:, last].copy()
-        whole = self.features(HyperMix(data.backbone, "cosine"))
-        self._features[narrow.backbone, self.test_images, TorchEngine] = whole[:, last].copy()
-        return narrow
+
+def _cell(metrics: Metrics) -> dict[str, Any]:
+    values = {name: metrics.per_episode[name].tolist() for name in ("accuracy", "auroc")}
+    return values | {"fpr90": asdict(metrics.fpr90)}

@@ -138,7 +138,7 @@ def _train_head(inputs: Inputs, settings: TrainSettings, run: Run, guarded: bool
     if run.finished:
         assert run.folder
         gave_up = "untrained" in read_config(run.folder, "model")["history"]["validation"]
-        return run.result(untrained if gave_up else _new_model(backbone, settings))
+        return run.result(untrained if gave_up else new_model(backbone, settings))
     if guarded and inputs.choices[0].val is None:
         return _finish_untrained(untrained, _NO_VALIDATION, run)
     learns = head_class(settings.head).whitens or bool(settings.steps and _trains(inputs, settings))
@@ -198,7 +198,7 @@ def _settle(inputs: Inputs, preset: str, changes: Mapping[str, Any], progress: b
 
 def _trains(inputs: Inputs, settings: TrainSettings) -> bool:
     """Whether there are any parameters for the steps to change."""
-    head = _new_model(inputs.backbone, settings).head
+    head = new_model(inputs.backbone, settings).head
     return settings.finetune or any(parameter.requires_grad for parameter in head.parameters())
 
 
@@ -222,7 +222,7 @@ def _pretrain_first(inputs: Inputs, recipe: Recipe, run: Run) -> None:
     inputs.backbone = inputs.start.backbone.with_options(stages=later.stages, mirror=later.mirror)
 
 
-def _new_model(backbone: Backbone, settings: TrainSettings) -> HyperMix:
+def new_model(backbone: Backbone, settings: TrainSettings) -> HyperMix:
     with seeded(settings.seed, backbone.mean.device):
         head = make_head(settings.head, backbone.widths).to(backbone.mean.device)
     return HyperMix(backbone, head, settings.score)
@@ -231,14 +231,14 @@ def _new_model(backbone: Backbone, settings: TrainSettings) -> HyperMix:
 def meta_train(data: BaseData, settings: TrainSettings, run: Run) -> HyperMix:
     """Run the meta-training that `run` has begun."""
     if run.finished:
-        return run.result(_new_model(data.backbone, settings))
+        return run.result(new_model(data.backbone, settings))
     model, validation = _fit_head(data, settings, run)
     return run.finish(model, validation, data.train, data.val)
 
 
 def _fit_head(data: BaseData, settings: TrainSettings, run: Run) -> tuple[HyperMix, Record]:
     """The trained model and its validation figures."""
-    model = _new_model(data.backbone, settings)
+    model = new_model(data.backbone, settings)
     objective = MetaObjective(model, data, settings)
     if model.head.whitens and not run.checkpoint:
         cached = settings.mix_space == "feature"
