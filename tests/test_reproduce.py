@@ -186,6 +186,12 @@ def test_outlier_losses_change_protonet(tmp_path):
     assert all(layer.any() and not torch.allclose(layer, layers[i - 1]) for i, layer in enumerate(layers))
 
 
+def test_a_fine_tuned_row_has_the_first_episodes_of_the_others(tmp_path):
+    model, budget = tiny.model("mlp"), workbench.Budget(1, 1, 1, 1, episodes=9, slow_episodes=4, seed=2)
+    bench = workbench.Workbench(tmp_path, model.backbone, DATA["test"], budget, False)
+    assert bench.test_tuned(model, 5)["auroc"] == bench.test(model, ["5 shots"])["5 shots"]["auroc"][:4]
+
+
 def test_test_classes_must_be_apart(tmp_path):
     with pytest.raises(hm.InputError, match="apart"):
         hm.reproduce(DATA | {"test": DATA["val"]}, tmp_path, backbone=tiny.backbone())

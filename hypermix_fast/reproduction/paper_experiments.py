@@ -150,7 +150,8 @@ class PaperExperiments:
         changes = {"head": self._hypernetwork(row).head, "method": _METHODS[row], "finetune": True}
         changes |= {"mix_space": "input", "steps": self.bench.budget.finetune_steps}
         model = self._train(changes | {"episodes_per_step": 1, "validations": 0}, data)
-        return {"cells": {variant(row, FINE_TUNED): self.bench.test_tuned(model, self.test)}, "best": None}
+        tests = {self.test: self.bench.test_tuned(model, self.n_shot)}
+        return {"cells": {variant(row, FINE_TUNED): tests}, "best": None}
 
     def _trained(self, detectors: Detectors, changes: dict[str, Any]) -> dict[str, Any]:
         return self._tested(self._train(changes), detectors, [self.test])

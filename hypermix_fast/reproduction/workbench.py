@@ -22,8 +22,9 @@ from hypermix_fast.engines.embedding import embed_images
 from hypermix_fast.evaluation.copies import CopiesApart
 from hypermix_fast.evaluation.detectors import Detector, needs_of, prepare
 from hypermix_fast.evaluation.embedded import Embedded
-from hypermix_fast.evaluation.pool import Pool
+from hypermix_fast.evaluation.evaluator import evaluate
 from hypermix_fast.evaluation.protocols import MetaTest, Sampled
+from hypermix_fast.evaluation.report import Report
 from hypermix_fast.evaluation.scoring import Metrics, measure, score_blocks
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.models.devices import using
@@ -38,7 +39,6 @@ from hypermix_fast.training.processes import World
 from hypermix_fast.training.run import Run
 from hypermix_fast.training.settings import train_settings
 from hypermix_fast.training.train import meta_train, new_model
-from hypermix_fast.training.validation import engine_for
 
 # Row name -> test name -> each episode's accuracy and AUROC, and the test's FPR@90.
 # A row may also hold "scores".
@@ -135,12 +135,15 @@ class Workbench:
         embedded, detector = self._embed(model, self.test_images, detector)
         return {test: self._measure(embedded, TESTS[test], count, detector) for test in tests}
 
-    def test_tuned(self, model: HyperMix, test: str) -> dict[str, Any]:
-        """`test` for a fine-tuned backbone, which has to embed the episodes' images again."""
-        episodes = draw_episodes(TESTS[test], self.test_images, self.budget.slow_episodes, self.budget.seed)
-        detector, engine = prepare(None, engine_for(model), TESTS[test].n_shot)
-        pool = Pool(engine, self.test_images, episodes, self.progress)
-        return {test: _cell(measure(pool.embedded, pool, episodes.count, detector, self.progress))}
+    def test_tuned(self, model: HyperMix, n_shot: int) -> dict[str, Any]:
+        """The figures of a model with a fine-tuned backbone, which has to embed the images again."""
+        test: dict[str, Any] = {
+            "episodes": self.budget.slow_episodes,
+            "seed": self.budget.seed,
+            "n_shot": n_shot,
+        }
+        test |= {"precision": "fp32", "device": str(self.world.device), "progress": self.progress}
+        return _cell(evaluate(model, self.test_images, **test))
 
     def validation_auroc(self, model: HyperMix, images: ImageSet, n_shot: int, odin: Detector) -> float:
         embedded, count = self._embed(model, images, odin)[0], self.budget.odin_search_episodes
@@ -182,6 +185,7 @@ class Workbench:
         return Embedded.of(engine, self.features(backbone, images), images, np.arange(len(images))), detector
 
 
-def _cell(metrics: Metrics) -> dict[str, Any]:
+def _cell(metrics: Metrics | Report) -> dict[str, Any]:
+    assert metrics.fpr90
     values = {name: metrics.per_episode[name].tolist() for name in ("accuracy", "auroc")}
     return values | {"fpr90": asdict(metrics.fpr90)}
