@@ -89,7 +89,7 @@ class Request:
 
     def _changed(self, stage: PretrainSettings, last_epochs: float) -> PretrainSettings:
         """A change applies to every stage. `epochs` is the last stage's, and the others scale with it."""
-        changes = self.changes | {"seed": self.seed + stage.seed}
+        changes: Record = self.changes | {"seed": self.seed + stage.seed}
         if "epochs" in changes:
             changes["epochs"] = max(changes["epochs"] * (stage.epochs / last_epochs), MIN_EPOCHS)
         return replace(stage, **changes)
