@@ -106,6 +106,10 @@ def train(
         int | None,
         Option(help="At most this many, if two episodes fit. Default: 150 in feature space."),
     ] = None,
+    base_correction: Annotated[
+        float | None,
+        Option(help="How far to lower images near the training classes; 0 is off. Default: by validation."),
+    ] = None,
     episodes_per_step: Annotated[int, Option(help="The total over all processes.")] = 4,
     learning_rate: LearningRate = None,
     mirror: Mirror = None,
@@ -130,6 +134,7 @@ def train(
         finetune=finetune or None,
         mix_space=mix_space,
         images_per_class=images_per_class,
+        base_correction=base_correction,
         episodes_per_step=episodes_per_step,
         learning_rate=learning_rate,
         mirror=mirror,
@@ -154,6 +159,7 @@ def _announce(model: "hm.HyperMix", out: Path) -> None:
     elif best is None:
         print(f"Saved {out}, with no validation figures: the model has trained on nearly all of the classes")
     else:
+        best = best | model.history["validation"].get("corrected", {})
         print(
             f"Saved {out}: step {best['step']:,}, with accuracy {best['accuracy']:.2f} "
             f"and AUROC {best['auroc']:.2f} on the validation classes"

@@ -21,6 +21,9 @@ SOURCES = {
 # A float image with no value above this is in 0..1, not in 0..255. Bicubic resizing overshoots 1 a little.
 UNIT_RANGE_LIMIT = 1.5
 
+# With a base correction, a query's vector ends in this many times the amount that is added to its cosines.
+QUERY_TERM_GAIN = 16.0
+
 _KINDS = {
     "model": "a saved model",
     "export": "an ONNX export",

@@ -15,6 +15,7 @@ from torch.nn.functional import normalize, pad
 
 from hypermix_fast.common.errors import InputError, check_choice
 from hypermix_fast.models.copies import own_copy
+from hypermix_fast.models.correction import BaseCorrection
 from hypermix_fast.ops import Backend, Score, aggregate_codes, class_logits, normalize_weights
 
 ADAMW_RATE = 2e-4
@@ -185,7 +186,7 @@ class ResidualHead(Head):
     """The default: whitened cosine prototypes, plus a hypernetwork whose output starts at zero.
 
     Until `whiten` is called, it is plain cosine prototypes. It trains against a constant logit for "none of
-    these", so the top logit says how near a query is to any class.
+    these", so the top logit says how near a query is to any class. `train` may add a base correction.
     """
 
     default_score = "top_logit"
@@ -203,13 +204,27 @@ class ResidualHead(Head):
             nn.init.zeros_(parameter)
         self.log_scale = nn.Parameter(torch.tensor(math.log(25.0)))
         self.offset = nn.Parameter(torch.tensor(0.3))
+        self.correction: BaseCorrection | None = None
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         start = self.whitened(features)
         change = self.hypernetwork(start)
         unit = normalize(start + change[..., :-1], dim=-1)
+        code, bias, vector = unit, change[..., -1:] - self.offset, unit
+        if self.correction is not None:
+            code, bias, vector = self.correction(start, unit, bias)
         scale = self.log_scale.exp()
-        return torch.cat([unit, scale * (change[..., -1:] - self.offset)], -1), scale * unit
+        return torch.cat([code, scale * bias], -1), scale * vector
+
+    def make_room(self, tensors: Mapping[str, Tensor], prefix: str) -> None:
+        """Have a base correction of the size of the one among these saved tensors, or none."""
+        means = tensors.get(f"{prefix}correction.means")
+        self.correction = None if means is None else BaseCorrection(len(means), self.dim).to(self.mean)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        if f"{prefix}mean" in state_dict:  # A partial load may leave the head out.
+            self.make_room(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
     @torch.no_grad()
     def whiten(self, features: Tensor, labels: Tensor, shrinkage: float = 2.0) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.files import StrPath
 from hypermix_fast.models.config import check_header
+from hypermix_fast.models.heads import ResidualHead
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], config: dict[str, Any]) -> None:
@@ -58,6 +59,9 @@ def _checksum(tensors: Mapping[str, Tensor]) -> int:
 
 def load_state(module: nn.Module, tensors: Mapping[str, Tensor], path: StrPath) -> None:
     """Load all of a module's tensors, or none of them."""
+    for name, part in module.named_modules():
+        if isinstance(part, ResidualHead):
+            part.make_room(tensors, f"{name}.")
     check_fit(module.state_dict(), tensors, path)
     module.load_state_dict(tensors)
 

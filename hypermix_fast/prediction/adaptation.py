@@ -68,8 +68,13 @@ class Adaptation:
         """Rows [q, d] -> unit vectors [q, d] in the adapted space."""
         return _direction((np.hstack(_unit_parts(rows, self.widths)) - self.centre) * self.scale, self.basis)
 
-    def answer(self, rows: Floats, *, are_negatives: bool = False) -> tuple[Floats, Floats]:
-        """Rows [q, d] -> (scores [q], logits [q, N]). A negative is scored without itself."""
+    def answer(
+        self, rows: Floats, shifts: Floats | float = 0.0, *, are_negatives: bool = False
+    ) -> tuple[Floats, Floats]:
+        """Rows [q, d] -> (scores [q], logits [q, N]). A negative is scored without itself.
+
+        `shifts` [q] are a base correction's, and are added to the best cosine.
+        """
         directions = self.directions(rows)
         cosines, against = (
             _times(directions, self.prototypes.T) + self.bias,
@@ -80,7 +85,7 @@ class Adaptation:
         top = largest(cosines, 1 + RIVALS)
         rivals = top[:, 1:].sum(1) / max(1, top.shape[1] - 1)
         doubt = np.maximum(against.max(1, initial=-np.inf) - top[:, 0] + MARGIN, 0)
-        return SCALE * (1 + top[:, 0] - RIVAL_WEIGHT * rivals - doubt), SCALE * cosines
+        return SCALE * (1 + top[:, 0] + shifts - RIVAL_WEIGHT * rivals - doubt), SCALE * cosines
 
 
 def largest(values: Floats, count: int) -> Floats:

@@ -11,7 +11,7 @@ from hypermix_fast.common.files import write_json
 from hypermix_fast.common.outputs import CONFIG
 from hypermix_fast.engines.onnx import folder as files
 from hypermix_fast.engines.onnx.editing import Editor
-from hypermix_fast.models.config import FORMAT, read_config
+from hypermix_fast.models.config import FORMAT, QUERY_TERM_GAIN, read_config
 from hypermix_fast.prediction.adaptation import MARGIN, RIVAL_WEIGHT, RIVALS, SCALE, TINY, Adaptation
 from hypermix_fast.prediction.state import State
 from hypermix_fast.prediction.support import AdaptedSupport, Support
@@ -57,7 +57,7 @@ def _chain(parts: list[ModelProto], state: State) -> ModelProto:
     )
     editor.nodes += (*backbone.graph.node, *hypernetwork.graph.node)
     if isinstance(support, AdaptedSupport):
-        score, logits = _adapted(editor, support.adaptation)
+        score, logits = _adapted(editor, support.adaptation, support.corrected)
     else:
         score, logits = _unadapted(editor, scoring, support)
 
@@ -83,17 +83,21 @@ def _unadapted(editor: Editor, scoring: ModelProto, support: Support) -> tuple[s
     return editor.add("Squeeze", support.score, [0]), editor.add("Squeeze", "logits", [0])
 
 
-def _adapted(editor: Editor, fitted: Adaptation) -> tuple[str, str]:
+def _adapted(editor: Editor, fitted: Adaptation, corrected: bool) -> tuple[str, str]:
     """The same for `Adaptation.answer`."""
     add, number = editor.add, np.float32
 
+    def length(rows: str) -> str:
+        return add("Max", add("ReduceL2", rows, [1]), number(TINY))
+
     def unit(rows: str) -> str:
-        return add("Div", rows, add("Max", add("ReduceL2", rows, [1]), number(TINY)))
+        return add("Div", rows, length(rows))
 
     def against(rows: str, others: object) -> str:
         return add("Gemm", rows, np.asarray(others, number), transB=1)
 
-    joined = add("Concat", *map(unit, ("vectors", "early")[: len(fitted.widths)]), axis=1)
+    vectors = add("Slice", "vectors", [0], [-1], [1]) if corrected else "vectors"
+    joined = add("Concat", *map(unit, (vectors, "early")[: len(fitted.widths)]), axis=1)
     joined = add("Mul", add("Sub", joined, fitted.centre), fitted.scale)
     directions = unit(add("Sub", joined, add("MatMul", against(joined, fitted.basis), fitted.basis)))
     cosines = add("Add", against(directions, fitted.prototypes), fitted.bias)
@@ -102,6 +106,9 @@ def _adapted(editor: Editor, fitted: Adaptation) -> tuple[str, str]:
     editor.keep(helper.make_node("TopK", [cosines, editor.constant([1 + rivals])], ["top", "top_classes"]))
     shares = np.array([1, *[-RIVAL_WEIGHT / max(rivals, 1)] * rivals], number)
     score = add("ReduceSum", add("Mul", "top", shares), [1], keepdims=0)
+    if corrected:
+        shifts = add("Gather", add("Div", "vectors", length(vectors)), -1, axis=1)
+        score = add("Add", score, add("Div", shifts, number(QUERY_TERM_GAIN)))
     if len(fitted.negatives):
         nearest = add("ReduceMax", against(directions, fitted.negatives), [1], keepdims=0)
         doubt = add("Add", add("Sub", nearest, add("Gather", "top", 0, axis=1)), number(MARGIN))

@@ -11,7 +11,8 @@ from hypermix_fast.common.arrays import Floats
 from hypermix_fast.data.episodes import Indices
 from hypermix_fast.engines.protocol import Engine
 from hypermix_fast.engines.support import FittedSupport, Mask
-from hypermix_fast.prediction.adaptation import Adaptation, largest
+from hypermix_fast.models.config import QUERY_TERM_GAIN
+from hypermix_fast.prediction.adaptation import TINY, Adaptation, largest
 from hypermix_fast.prediction.folds import NEVER, assign_folds
 from hypermix_fast.prediction.probabilities import fit_temperature
 
@@ -119,8 +120,8 @@ class AdaptedSupport(Support):
 
     @cached_property
     def adaptation(self) -> Adaptation:
-        rows, extra = self._rows(self.features), self.features.shape[1] - self.engine.dim
-        negatives = rows[:0] if self.negatives is None else self._rows(self.negatives)
+        rows, extra = self._rows(self.features)[0], self.features.shape[1] - self.engine.dim
+        negatives = rows[:0] if self.negatives is None else self._rows(self.negatives)[0]
         widths = (rows.shape[1] - extra, extra) if extra else (rows.shape[1],)
         bias = None
         if self.engine.head_name == "residual":
@@ -132,10 +133,10 @@ class AdaptedSupport(Support):
         return Adaptation.fit(rows, self.labels, widths, negatives, bias)
 
     def answer(self, queries: Floats) -> tuple[Floats, Floats]:
-        return self.adaptation.answer(self._rows(queries))
+        return self.adaptation.answer(*self._rows(queries))
 
     def score_unknown(self, features: Floats) -> Floats:
-        return self.adaptation.answer(self._rows(features), are_negatives=True)[0]
+        return self.adaptation.answer(*self._rows(features), are_negatives=True)[0]
 
     def score_features(self, queries: Floats, score: str) -> tuple[Floats, Indices]:
         if not len(queries):
@@ -143,8 +144,21 @@ class AdaptedSupport(Support):
         scores, logits = self.answer(queries)
         return logits if score == "logits" else scores, logits.argmax(1)
 
-    def _rows(self, features: Floats) -> Floats:
+    @cached_property
+    def corrected(self) -> bool:
+        """Whether the head has a base correction, which adds a coordinate to its query vectors."""
         dim = self.engine.dim
-        return np.hstack(
-            [self.engine.query_vectors(features[:, :dim]), features[:, dim : self.features.shape[1]]]
+        vectors = self.engine.query_vectors(self.features[:1, :dim])
+        return self.engine.head_name == "residual" and vectors.shape[1] > dim
+
+    def _rows(self, features: Floats) -> tuple[Floats, Floats | float]:
+        """The rows and shifts that the adaptation takes."""
+        dim = self.engine.dim
+        vectors, early = (
+            self.engine.query_vectors(features[:, :dim]),
+            features[:, dim : self.features.shape[1]],
         )
+        if not self.corrected:
+            return np.hstack([vectors, early]), 0.0
+        lengths = np.maximum(np.linalg.norm(vectors[:, :-1], axis=1), TINY)
+        return np.hstack([vectors[:, :-1], early]), vectors[:, -1] / (QUERY_TERM_GAIN * lengths)

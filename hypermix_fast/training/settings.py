@@ -7,7 +7,7 @@ from typing import Any
 
 from hypermix_fast.common.errors import InputError, check_choice, check_range
 from hypermix_fast.models.backbone import is_cifar_sized
-from hypermix_fast.models.heads import ADAMW_RATE, HeadSource, head_class, head_name
+from hypermix_fast.models.heads import ADAMW_RATE, HeadSource, ResidualHead, head_class, head_name
 from hypermix_fast.ops import Score
 from hypermix_fast.ops.backend import BACKENDS, Backend
 from hypermix_fast.ops.mixing import Beta, check_beta
@@ -47,6 +47,7 @@ class TrainSettings:
     ooe_mix: Beta = (20.0, 20.0)
     outlier_weight: float = 1.0
     shrinkage: float = 2.0
+    base_correction: float | None = None
     stages: int | None = None
     mirror: bool | None = None
     flips: bool | None = None
@@ -76,6 +77,8 @@ class TrainSettings:
             check_beta(name, getattr(self, name))
         check_range("seed", self.seed, 0, 2**62)
         check_range("shrinkage", self.shrinkage, 1e-6)
+        if self.base_correction is not None:
+            check_range("base_correction", self.base_correction, 0, 2)
         if self.finetune and self.mix_space == "feature":
             raise InputError(
                 'mix_space="feature" trains on features that are computed once, so it cannot fine-tune the '
@@ -135,6 +138,8 @@ def unused_settings(settings: TrainSettings, trains: bool) -> dict[str, str]:
         reasons["outlier_weight"] = f"method {settings.method!r} does not include oe"
     if not head.whitens:
         reasons["shrinkage"] = f"the {name} head does not whiten its features"
+    if settings.base_correction and head is not ResidualHead:
+        reasons["base_correction"] = "only the built-in residual head has a base correction"
     if settings.mix_space == "feature" and settings.flips:
         reasons["flips"] = 'images are augmented only with mix_space="input"'
     if settings.steps and not trains:

@@ -2,22 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
 
+from hypermix_fast.common.arrays import Floats
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.files import StrPath
 from hypermix_fast.common.progress import note
 from hypermix_fast.data import DataSource
+from hypermix_fast.data.episodes import Indices
 from hypermix_fast.models.backbone import Backbone, is_published
 from hypermix_fast.models.config import read_config
 from hypermix_fast.models.devices import DeviceName
-from hypermix_fast.models.heads import Head, head_class, head_name, make_head
+from hypermix_fast.models.heads import Head, ResidualHead, head_class, head_name, make_head
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.sources import BackboneSource
 from hypermix_fast.training.base_data import BaseData, first_honest
 from hypermix_fast.training.comparison import gains, objection
+from hypermix_fast.training.correcting import add_correction
 from hypermix_fast.training.fields import as_record, refuse_unused
 from hypermix_fast.training.holdout import at_most
 from hypermix_fast.training.loop import fit
@@ -120,6 +124,8 @@ def train(
                 resumed = earlier.get("pretraining") if earlier else run.earlier_stage(_PRETRAINING)
                 first = request.plan(inputs, resumed, validation_per_class(asked), run)
             chosen = _settle(inputs, preset, settings | sizes, run.progress)
+            if earlier and earlier["base_correction"] == 0 and chosen.base_correction is None:
+                chosen = replace(chosen, base_correction=0.0)  # The run may be older than the correction.
             record = _record(chosen) | {"pretraining": first and first.record()}
             record["guarded"] = guarded and inputs.is_current
             return inputs.identity("train", record), (inputs, chosen, first)
@@ -239,12 +245,29 @@ def meta_train(data: BaseData, settings: TrainSettings, run: Run) -> HyperMix:
 def _fit_head(data: BaseData, settings: TrainSettings, run: Run) -> tuple[HyperMix, Record]:
     """The trained model and its validation figures."""
     model = new_model(data.backbone, settings)
+    head = model.head
+    if isinstance(head, ResidualHead):
+        head.correction = None  # Training images are near their own class, so it is added only afterwards.
     objective = MetaObjective(model, data, settings)
-    if model.head.whitens and not run.checkpoint:
-        cached = settings.mix_space == "feature"
-        images = data.train if cached else at_most(data.train, _WHITENING_PER_CLASS)
-        features = data.train_features if cached else data.embed(images, data.precision)
-        model.head.whiten(torch.from_numpy(features), torch.from_numpy(images.labels), settings.shrinkage)
+    base = cache(partial(_base_features, data, settings))
+    if head.whitens and not run.checkpoint:
+        features, labels = base()
+        head.whiten(torch.from_numpy(features), torch.from_numpy(labels), settings.shrinkage)
     validation = fit(objective, run, settings.seed, validate_start=True)
-    store_thresholds(model, measure_features(model, data, frozen=not settings.finetune))
+    measured = measure_features(model, data, frozen=not settings.finetune)
+    weight = settings.base_correction
+    # A subclass may rely on the width of the vectors, which the correction changes.
+    if type(head) is ResidualHead and (weight or (weight is None and data.val)):
+        if settings.finetune:
+            base.cache_clear()
+        checks = objective.validation, measured.get("features")
+        validation["corrected"] = add_correction(model, base(), *checks, weight)
+    store_thresholds(model, measured)
     return model, validation
+
+
+def _base_features(data: BaseData, settings: TrainSettings) -> tuple[Floats, Indices]:
+    if settings.mix_space == "feature":
+        return data.train_features, data.train.labels
+    images = at_most(data.train, _WHITENING_PER_CLASS)
+    return data.embed(images, data.precision), images.labels

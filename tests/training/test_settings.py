@@ -60,6 +60,7 @@ VALUES = {
         "param_mix": [(9, 1)],
         "ooe_mix": [(9, 1)],
         "outlier_weight": [0.1],
+        "base_correction": [0.9],
         "shrinkage": [0.1],
         "stages": [3],
         "mirror": [True],
@@ -99,7 +100,9 @@ def outcome(run, **changes):
         model = (hm.train if kind is TrainSettings else hm.pretrain)(DATA, callback=records.append, **options)
     figures = [{key: value for key, value in record.items() if key != "seconds"} for record in records]
     image = torch.from_numpy(DATA.load([0], model.backbone.image_size))
-    return model.history["settings"], (figures, backends, model.embed(image).tolist(), model.score)
+    features = model.embed(image)
+    computed = features.tolist(), model.head.codes(features).tolist()
+    return model.history["settings"], (figures, backends, computed, model.score)
 
 
 @pytest.mark.parametrize(
