@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from hypermix_fast.common.version import __version__ as __version__
 
 # Each name is imported at its first use, so that an exported model never loads torch.
 _HOMES = {

@@ -1,14 +1,15 @@
 """The one evaluator, for every engine."""
 
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hypermix_fast import __version__
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.common.files import StrPath, check_new_file
+from hypermix_fast.common.version import __version__
 from hypermix_fast.data import DataSource
 from hypermix_fast.data.episodes import Outliers
 from hypermix_fast.data.sets.cache import digest
@@ -196,8 +197,8 @@ def _report(
     plain = {
         name: value.item() if isinstance(value, np.generic) else value for name, value in settings.items()
     }
-    fields = {"per_episode": metrics.per_episode, "fpr90": metrics.fpr90, "engine": engine.name} | more
-    return Report(**fields, seconds=time.perf_counter() - start, settings=plain | {"version": __version__})
+    plain["version"], seconds = __version__, time.perf_counter() - start
+    return replace(Report(metrics.per_episode, metrics.fpr90, engine.name, seconds, plain), **more)
 
 
 def _check_method(method: object, head: object, detector: Detector | None) -> None:

@@ -118,7 +118,7 @@ class FeatureSelection:
         )
         self.rows, self.checksum = np.arange(len(labels)), _checksum(self.features)
         self.record: dict[str, Any] = {"data": None, "split": None, "skipped_classes": []}
-        self.record["data_fingerprint"] = digest([self.classes.tolist(), zlib.crc32(self.labels)])
+        self.record["data_fingerprint"] = digest([self.classes.tolist(), zlib.crc32(self.labels.data)])
         if skip:
             small = _small_classes(np.bincount(self.labels), test.fewest_images(unknown is not None)[0])
             self.record["skipped_classes"] = self.classes[small].tolist()
@@ -233,7 +233,9 @@ def _start_fingerprint(images: ImageSet) -> Callable[[], str]:
         return images.fingerprint
     step = max(1, _CHECKSUM_BYTES // store.images[0].nbytes)
     pieces = (store.given[rows] for rows in np.split(images.rows, range(step, len(images), step)))
-    sums = (zlib.crc32(np.ascontiguousarray(part)) for part in chain([images.labels, images.rows], pieces))
+    sums = (
+        zlib.crc32(np.ascontiguousarray(part).data) for part in chain([images.labels, images.rows], pieces)
+    )
     thread = ThreadPoolExecutor(1)
     result = thread.submit(digest, chain([images.classes], sums)).result
     thread.shutdown(wait=False)

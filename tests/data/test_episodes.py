@@ -1,3 +1,5 @@
+import zlib
+
 import numpy as np
 import pytest
 import torch
@@ -114,3 +116,15 @@ def test_many_cores_draw_the_same_episodes(monkeypatch):
         return np.concatenate([block.flat() for block in blocks])
 
     assert (drawn(8) == drawn(1)).all()
+
+
+def test_a_seed_keeps_its_episodes_from_version_to_version():
+    """Published figures and saved reports rely on it. The checksums are from commit d4c25f4."""
+    labels = np.random.default_rng(0).permutation(np.arange(20).repeat(600))
+    samplers = (
+        EpisodeSampler(labels, outliers=outliers, unknown_classes=classes)
+        for outliers in ("ine-ooe", "ine-ine")
+        for classes in (0, 5)
+    )
+    found = [zlib.crc32(next(sampler.blocks(99)).flat().tobytes()) for sampler in samplers]
+    assert found == [48195268, 524053625, 805570299, 3650375827]
