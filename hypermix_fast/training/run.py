@@ -75,9 +75,7 @@ class Run:
         self.records: list[Record] = []
         self.checkpoint: tuple[dict[str, Tensor], Record] | None = None
         self.finished = self._unfinished = False
-        self.label: str | None = (
-            None  # what the metrics and the progress call this stage, if there are several
-        )
+        self.label: str | None = None  # the stage's name in metrics and progress, if there are several
         self._is_stale = False  # The folder may hold files of a run that this one replaces.
         self._parent: Run | None = None  # the run of which this one is a stage
 
@@ -161,7 +159,7 @@ class Run:
     def earlier_stage(self, name: str) -> Record | None:
         """The identity of a stage that is being resumed, if the run itself recorded none.
 
-        Runs used to record their own identity only when their last stage began.
+        In an older release, a run recorded its identity only in its last stage.
         """
         if self.earlier or not self._resume:
             return None
