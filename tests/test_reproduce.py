@@ -112,14 +112,15 @@ def test_gains_are_paired():
         "Cosine prototypes": 0,
         "Centred cosine prototypes": 0.01,
         "+ hypernetwork": 0.03,
-        "Default model": 0.06,
+        "+ both mixes": 0.06,
+        "Default model": 0.1,
     }
     cells = {
         row: {"5 shots": dict.fromkeys(("accuracy", "auroc"), noise + gain) | {"fpr90": {}}}
         for row, gain in rows.items()
     }
     gains = [entry.get("auroc") for entry in summarise(cells, None)["ablation"]]
-    assert gains == [None, *({"mean": gain, "ci95": 0} for gain in (1, 2, 3))]
+    assert gains == [None, *({"mean": gain, "ci95": 0} for gain in (1, 2, 3, 4))]
 
 
 def test_claims_are_those_that_the_paper_makes_for_the_data():

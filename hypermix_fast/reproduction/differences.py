@@ -62,7 +62,8 @@ def _recipe(settings: dict[str, Any]) -> str:
         return "trained elsewhere"
     if settings.get("teachers"):
         return f"distilled from other networks for {settings['epochs']:g} epochs"
-    rotated = "each image four ways" if settings["all_turns"] else f"{settings['turned_share']:.0%} of images"
+    share = f"{settings['turned_share']:.0%} of images" if settings["turned_share"] else "no images"
+    rotated = "each image four ways" if settings["all_turns"] else share
     optimizer = {"muon": "Muon", "sgd": "SGD", "adamw": "AdamW"}[settings["optimizer"]]
     return f"pretrained for {settings['epochs']:g} epochs with {optimizer}, rotating {rotated}"
 

@@ -34,6 +34,8 @@ class FeatureMemory:
         if precision not in self._engines:
             head, device = CosineHead(self.backbone.widths), self.backbone.mean.device
             self._engines[precision] = TorchEngine(head, self.backbone, device, precision=precision)
+            if precision == "auto":  # A published backbone's features are kept on disk, as in `train`.
+                self._engines[precision].use_cache()
         return self._engines[precision]
 
 
@@ -41,11 +43,7 @@ class RememberingEngine(TorchEngine):
     """An engine that takes its features from `memory`. `backbone` must wrap the memory's network."""
 
     def __init__(
-        self,
-        memory: FeatureMemory,
-        head: Head,
-        backbone: Backbone,
-        precision: str = "fp32",
+        self, memory: FeatureMemory, head: Head, backbone: Backbone, precision: str = "fp32"
     ) -> None:
         super().__init__(head, backbone, backbone.mean.device)
         self.memory, self.memory_precision, self.mirror = memory, precision, backbone.mirror

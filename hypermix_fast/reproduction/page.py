@@ -51,6 +51,10 @@ def render(results: dict[str, Any]) -> str:
                 for e in results["ablation"]
             ),
         ),
+        _text(
+            "The last row adds the base correction. Validation chose its weight: "
+            f"{results['base_correction'][DEFAULT]['weight']:g}."
+        ),
         "<h2>The default model against cosine prototypes</h2>",
         _table(
             ["", "accuracy", "AUROC", "against", "accuracy gain", "AUROC gain"],

@@ -98,7 +98,11 @@ class PaperExperiments:
             self.best_steps[f"{self.test}, {name}"] = best["step"]
 
     def _train(self, changes: dict[str, Any], data: BaseData | None = None) -> HyperMix:
-        shared = {"n_shot": self.n_shot, "mix_space": "feature", "steps": self.bench.budget.steps}
+        shared: dict[str, Any] = {
+            "n_shot": self.n_shot,
+            "mix_space": "feature",
+            "steps": self.bench.budget.steps,
+        }
         return self.bench.train_paper(data or self.data, **shared | self.chosen | changes)
 
     def _hypernetwork(self, row: str) -> HyperMix:

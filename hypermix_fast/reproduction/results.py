@@ -17,7 +17,7 @@ from hypermix_fast.reproduction.default_experiments import (
     ablation_pairs,
 )
 from hypermix_fast.reproduction.paper_experiments import COMPARED, INPUT_ROWS, INPUT_SPACE, READINGS, variant
-from hypermix_fast.reproduction.workbench import NOISES, Cells
+from hypermix_fast.reproduction.workbench import NOISES, TESTS, Cells
 
 _COLUMNS = {
     "table1": [(test, metric) for test in ("5 shots", "10 shots") for metric in METRICS],
@@ -62,12 +62,15 @@ def summarise(cells: Cells, benchmark: str | None) -> dict[str, Any]:
             test: {m: _estimate(values[m]) for m in ("accuracy", "auroc")}
             | {"fpr90": _rounded(values["fpr90"]), "episodes": len(values["auroc"])}
             for test, values in tests.items()
-            if test != "scores"
+            if test in TESTS
         }
         for row, tests in cells.items()
     }
     curves = {row: _curves(**tests["scores"]) for row, tests in cells.items() if "scores" in tests}
     results = {"figures": figures, **comparisons, "curves": curves}
+    results["base_correction"] = {
+        row: tests["base_correction"] for row, tests in cells.items() if "base_correction" in tests
+    }
     if "MSP" in cells:
         results["tables"] = {name: _table(cells, name, benchmark) for name in _COLUMNS}
         results["readings"] = _readings(cells)

@@ -41,7 +41,7 @@ from hypermix_fast.training.settings import train_settings
 from hypermix_fast.training.train import meta_train, new_model
 
 # Row name -> test name -> each episode's accuracy and AUROC, and the test's FPR@90.
-# A row may also hold "scores".
+# A row may also hold "scores" and "base_correction".
 Cells = dict[str, dict[str, Any]]
 
 NOISES = {f"{round(100 * share)}% noise": share for share in (0.1, 0.2, 0.3, 0.4)}
@@ -113,7 +113,7 @@ class Workbench:
     def train_default(self, data: BaseData, **changes: Any) -> HyperMix:
         """What `train` gives with these changes to its default preset."""
         settings = train_settings("default", data.backbone.image_size, {"seed": self.budget.seed} | changes)
-        with using(self.world.device), Run(self.world, as_record(settings), progress=self.progress) as run:
+        with using(self.world.device), Run(self.world, None, progress=self.progress) as run:
             return meta_train(data, settings, run)
 
     def train_paper(self, data: BaseData, validations: int = 8, **changes: Any) -> HyperMix:
