@@ -1,7 +1,8 @@
-"""Time against accuracy, from random weights: python -m bench.from_scratch DATA MODELS RUN...
+"""Time and accuracy from random weights: python -m bench.from_scratch DATA MODELS RUN...
 
 A run is PRESET:SEED or PRESET:SEED:EPOCHS. It times `pretrain` and `train` as whole processes, keeps their
 models in the folder MODELS, and adds its figures on the test classes to docs/results/from-scratch.json.
+A run may also be NAME=BACKBONE, for a backbone that is pretrained already. That one is not timed.
 """
 
 import argparse
@@ -19,9 +20,9 @@ from bench.timing import cli
 from hypermix_fast.cli import keep_freed_memory
 from hypermix_fast.common.files import read_json, write_json
 from hypermix_fast.engines.engine import open_engine
-from hypermix_fast.models.backbone import resnet12_backbone
-from hypermix_fast.reproduction.paper import TABLES
-from hypermix_fast.training.presets import PAPER, PRESETS
+from hypermix_fast.models.backbone import is_cifar_sized, resnet12_backbone
+from hypermix_fast.reproduction.reproduce import benchmark_of
+from hypermix_fast.training.presets import PAPER
 from hypermix_fast.training.rotation import RotationObjective
 
 RESULTS = ROOT / "docs" / "results" / "from-scratch.json"
@@ -37,33 +38,50 @@ def main() -> None:
     args = parser.parse_args()
     keep_freed_memory()
     results = read_json(RESULTS) if RESULTS.exists() else {}
+    data = args.data.absolute()
+    entries = results.setdefault(benchmark_of(hm.open_split(data, "test")) or data.name, {})
     for run in args.runs:
-        results[run] = measure(args.data.absolute(), args.models.absolute() / run.replace(":", "-"), run)
+        name, _, backbone = run.partition("=")
+        folder = args.models.absolute() / name.replace(":", "-")
+        entry = (
+            on_backbone(data, folder, Path(backbone).absolute()) if backbone else timed(data, folder, name)
+        )
+        entries[name] = entry | figures(folder / "model", data)
         write_json(RESULTS, results)
-        print(run, results[run], flush=True)
-    plot(results)
+        print(name, entries[name], flush=True)
 
 
-def measure(data: Path, folder: Path, run: str) -> dict:
+def timed(data: Path, folder: Path, run: str) -> dict:
     preset, seed, *epochs = run.split(":")
-    epochs = float(epochs[0]) if epochs else PRESETS[preset].small.stages[-1].epochs
-    backbone, model = folder / "backbone", folder / "model"
-    entry = {"preset": preset, "epochs": epochs, "machine": describe_machine()}
-    entry["paper_seconds"] = paper_seconds(data)
+    options = ["--preset", preset, "--seed", seed, *(["--epochs", *epochs] if epochs else [])]
+    entry = {"machine": describe_machine()}
+    if is_cifar_sized(hm.open_split(data, "val").native_size):
+        entry["paper_seconds"] = paper_seconds(data)
     start = time.perf_counter()
-    cli("pretrain", data, "--preset", preset, "--epochs", epochs, "--seed", seed, "--out", backbone)
-    cli("train", data, "--backbone", backbone, "--mix-space", "feature", "--seed", seed, "--out", model)
-    entry["seconds"] = time.perf_counter() - start
-
-    return entry | figures(model, data)
+    cli("pretrain", data, *options, "--out", folder / "backbone")
+    cli("train", data, "--backbone", folder / "backbone", "--seed", seed, "--out", folder / "model")
+    return entry | {"seconds": time.perf_counter() - start}
 
 
-def figures(model: Path, data: Path) -> dict:
-    engine, found = open_engine(model), {}
+def on_backbone(data: Path, folder: Path, backbone: Path) -> dict:
+    cli("train", data, "--backbone", backbone, "--mirror", "--out", folder / "model")
+    return {}
+
+
+def figures(folder: Path, data: Path) -> dict:
+    model, found = hm.load(folder), {}
     for protocol in "paper", "open-set":
-        report = hm.evaluate(engine, data, protocol=protocol, episodes=EPISODES).to_dict()
-        found[protocol] = {name: report[name] for name in ("accuracy", "auroc", "fpr90")}
-    return found | {"validation": engine.history["validation"]}
+        found[protocol] = tested(model, data, protocol)
+    model.head.correction = None
+    found["open-set, no base correction"] = tested(model, data, "open-set")
+    return found | {"validation": model.history["validation"]}
+
+
+def tested(model: hm.HyperMix, data: Path, protocol: str) -> dict:
+    engine = open_engine(model, precision="fp32")
+    engine.use_cache()  # The three tests share their features.
+    report = hm.evaluate(engine, data, protocol=protocol, episodes=EPISODES).to_dict()
+    return {name: report[name] for name in ("accuracy", "auroc", "fpr90")}
 
 
 def paper_seconds(data: Path) -> float:
@@ -79,25 +97,6 @@ def paper_seconds(data: Path) -> float:
         next(steps).item()
         times.append(time.perf_counter() - start)
     return PAPER_STEPS * min(times)
-
-
-def plot(results: dict) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 3), layout="constrained")
-    accuracy, auroc, *_ = TABLES["table1"]["CIFAR-FS"]["HyperMix"]
-    panels = ("accuracy", "Accuracy", accuracy), ("auroc", "AUROC", auroc)
-    for axes, (key, title, paper) in zip(figure.subplots(1, 2), panels, strict=True):
-        for preset in dict.fromkeys(entry["preset"] for entry in results.values()):
-            runs = [entry for entry in results.values() if entry["preset"] == preset]
-            points = ((entry["seconds"], entry["paper"][key]["mean"]) for entry in runs)
-            axes.scatter(*zip(*points, strict=True), label=f"--preset {preset}")
-        axes.axhline(paper, color="grey", linestyle="--", label="the paper")
-        axes.set(xscale="log", xlabel="seconds of pretrain and train", title=title)
-        axes.xaxis.set_major_formatter("{x:,g}")
-        axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
-    figure.savefig(RESULTS.with_suffix(".png"), dpi=110)
 
 
 if __name__ == "__main__":

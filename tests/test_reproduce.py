@@ -11,7 +11,7 @@ from hypermix_fast.reproduction import paper, workbench
 from hypermix_fast.reproduction.features import FeatureMemory, RememberedData
 from hypermix_fast.reproduction.heads import CosineClassifierHead, FixedLengthHead, LinearProtoNetHead
 from hypermix_fast.reproduction.paper_experiments import READINGS
-from hypermix_fast.reproduction.reproduce import _benchmark
+from hypermix_fast.reproduction.reproduce import benchmark_of
 from hypermix_fast.reproduction.results import _claims, summarise
 from tests import tiny
 
@@ -50,7 +50,7 @@ def test_a_stopped_run_continues_and_fills_every_table(tmp_path, monkeypatch):
         return train(bench, data, **changes)
 
     monkeypatch.setattr(workbench.Workbench, "train_paper", counted)
-    monkeypatch.setattr("hypermix_fast.reproduction.reproduce._benchmark", lambda images: "CIFAR-FS")
+    monkeypatch.setattr("hypermix_fast.reproduction.reproduce.benchmark_of", lambda images: "CIFAR-FS")
     with pytest.raises(KeyboardInterrupt):
         hm.reproduce(DATA, tmp_path, backbone=tiny.backbone(mirror=True), **BUDGET)
     results = hm.reproduce(DATA, tmp_path, backbone=tiny.backbone(mirror=True), **BUDGET)
@@ -103,7 +103,7 @@ def test_it_validates_on_classes_that_the_backbone_has_not_seen(tmp_path):
 def test_the_papers_test_classes_are_recognised():
     names = SPLITS["test"].split()
     images = hm.ImageSet.from_arrays(np.zeros((20, 8, 8, 3), np.uint8), names)
-    assert [_benchmark(data) for data in (images, DATA["test"])] == ["CIFAR-FS", None]
+    assert [benchmark_of(data) for data in (images, DATA["test"])] == ["CIFAR-FS", None]
 
 
 def test_gains_are_paired():

@@ -137,7 +137,7 @@ def _reproduce(
     with seeded(seed, target):
         opened = open_backbone(backbone, image_size, base.native_size).to(target)
     setup = asdict(budget) | describe_inputs(opened, base, val) | {"test_data": test.fingerprint()}
-    setup |= {"backbone_name": backbone_name(opened), "benchmark": _benchmark(test)}
+    setup |= {"backbone_name": backbone_name(opened), "benchmark": benchmark_of(test)}
     setup |= {"default_only": default_only, "precision": "bf16" if use_bf16("auto", target) else "fp32"}
     _record_setup(folder / WORK / SETUP, setup)
 
@@ -201,7 +201,7 @@ def _record_setup(path: Path, setup: dict[str, Any]) -> None:
     write_json(path, before | setup)
 
 
-def _benchmark(test: ImageSet) -> str | None:
+def benchmark_of(test: ImageSet) -> str | None:
     """Which of the paper's data sets has these test classes. miniImageNet's are WordNet ids."""
     if set(test.classes) == set(SPLITS["test"].split()):
         return "CIFAR-FS"

@@ -260,8 +260,8 @@ def _fit_head(data: BaseData, settings: TrainSettings, run: Run) -> tuple[HyperM
     if type(head) is ResidualHead and (weight or (weight is None and data.val)):
         if settings.finetune:
             base.cache_clear()
-        checks = objective.validation, measured.get("features")
-        validation["corrected"] = add_correction(model, base(), *checks, weight)
+        check, features = objective.validation or None, measured.get("features")
+        validation["corrected"] = add_correction(model, base(), check, features, weight)
     store_thresholds(model, measured)
     return model, validation
 
