@@ -208,7 +208,7 @@ class ResidualHead(Head):
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         start = self.whitened(features)
-        change = self.hypernetwork(start)
+        change = self.hypernetwork(start).to(start.dtype)  # Autocast may narrow the products, but no more.
         unit = normalize(start + change[..., :-1], dim=-1)
         code, bias, vector = unit, change[..., -1:] - self.offset, unit
         if self.correction is not None:
@@ -247,7 +247,8 @@ class ResidualHead(Head):
 
     def whitened(self, features: Tensor) -> Tensor:
         """Features [..., D] after the centring and whitening, at unit length."""
-        return normalize((self._unit_stages(features) - self.mean) @ self.whitening, dim=-1)
+        centred = self._unit_stages(features) - self.mean
+        return normalize((centred @ self.whitening).to(centred.dtype), dim=-1)
 
     def _unit_stages(self, features: Tensor) -> Tensor:
         return torch.cat([normalize(part, dim=-1) for part in features.split(self.widths, -1)], -1)

@@ -1,5 +1,6 @@
 """The loss of meta-training: cross-entropy on episodes (Eq. 6), with optional mixes and outlier losses."""
 
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.optim import SGD, AdamW, Optimizer
 from hypermix_fast.data import ImageSet
 from hypermix_fast.data.episodes import EpisodeSampler
 from hypermix_fast.models.devices import use_bf16
+from hypermix_fast.models.heads import ResidualHead
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.ops import class_logits, episode_loss, episode_mixup, softmax_max
 from hypermix_fast.ops.mixing import MixPlan, plan_identity, plan_ooe_mix, plan_param_mix, with_outliers
@@ -60,6 +62,11 @@ class MetaObjective(Objective):
         self.steps = settings.steps if any(p.requires_grad for p in self.parameters()) else 0
         self.capturable = self.head.capturable and (
             settings.mix_space == "feature" or model.backbone.adapter.capturable
+        )
+
+        # On a CPU the default head's matrix products are most of a step. Its outputs stay in float32.
+        self.bf16_head = (
+            type(self.head) is ResidualHead and device.type == "cpu" and use_bf16(settings.precision, device)
         )
 
         ways, unknown = settings.n_way, self.head.has_unknown_logit
@@ -136,8 +143,9 @@ class MetaObjective(Objective):
             x = self.feed.features(x.flatten(0, 1).permute(0, 3, 1, 2)).unflatten(0, (count, -1))
 
         support = self.n_support * (2 if "parammix" in self.parts else 1)
-        codes, labels = self.head.codes(x[:, :support]), y[:, :support, : self.settings.n_way]
-        vectors, targets = self.head.queries(x[:, support:]), y[:, support:]
+        with torch.autocast("cpu", torch.bfloat16) if self.bf16_head else nullcontext():
+            codes, vectors = self.head.codes(x[:, :support]), self.head.queries(x[:, support:])
+        labels, targets = y[:, :support, : self.settings.n_way], y[:, support:]
         if self.head.averages_codes and "oec" not in self.parts:
             unit = self.head.unit_weights
             return self._mean(episode_loss(codes, labels, vectors, targets, normalize=unit, backend=backend))

@@ -80,7 +80,8 @@ FIRST_BEST = replace(
 )
 VERSION_1 = {"quick": FIRST_QUICK, "best": FIRST_BEST, "paper": PAPER}
 
-_QUICK = Preset((FIRST_QUICK,), _student(FIRST_QUICK, 20, 128))
+_QUICK = Preset((replace(FIRST_QUICK, epochs=4),), _student(FIRST_QUICK, 20, 128))
+_QUICK_LARGE = Preset((replace(FIRST_QUICK, epochs=5, small_share=0.7),), _QUICK.student, image_size=64)
 _BEST = Preset((FIRST_BEST,), _student(FIRST_BEST, 60, 256))
 _RECORD = _distilled(
     PAPER,
@@ -91,7 +92,7 @@ _RECORD = _distilled(
 _PAPER = Preset((PAPER,), _RECORD.student)
 
 PRESETS = {
-    "quick": BySize(_QUICK, _QUICK),
+    "quick": BySize(_QUICK, _QUICK_LARGE),
     "best": BySize(_BEST, _BEST),
     "record": BySize(_RECORD, _RECORD),
     "paper": BySize(_PAPER, _PAPER),
