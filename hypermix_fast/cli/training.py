@@ -159,7 +159,6 @@ def _announce(model: "hm.HyperMix", out: Path) -> None:
     elif best is None:
         print(f"Saved {out}, with no validation figures: the model has trained on nearly all of the classes")
     else:
-        best = best | model.history["validation"].get("corrected", {})
         print(
             f"Saved {out}: step {best['step']:,}, with accuracy {best['accuracy']:.2f} "
             f"and AUROC {best['auroc']:.2f} on the validation classes"

@@ -33,14 +33,13 @@ class BaseCorrection(nn.Module):
         self.register_buffer("weight", torch.zeros(()))
 
     @classmethod
-    def fit(cls, base: Tensor, labels: Tensor, new: Tensor, weight: float) -> "BaseCorrection":
+    def fit(cls, base: Tensor, labels: Tensor, new: Tensor) -> "BaseCorrection":
         """From unit features [n, D] of base images with their labels, and [m, D] of other classes' images."""
         classes, labels = labels.cpu().unique(return_inverse=True)
         correction = cls(len(classes), base.shape[1])
         correction.means = normalize(correction.means.index_add_(0, labels, base.cpu()))
         # Without this, the division by the mean code's length would favour classes with few images.
         correction.usual = correction.nearness(new.cpu()).mean()
-        correction.weight.fill_(weight)
         return correction.to(base.device)
 
     def nearness(self, unit: Tensor) -> Tensor:

@@ -20,14 +20,17 @@ _LOG_EVERY = 20
 _DEFAULT_SAVES = 10
 
 
-def fit(objective: Objective, run: Run, seed: int, *, validate_start: bool) -> dict[str, Any]:
+def fit(
+    objective: Objective, run: Run, seed: int, *, validate_start: bool, keep_start: bool = True
+) -> dict[str, Any]:
     """Train, and leave the objective in its best validated state. Returns that state's step and figures.
 
     The best state has the highest accuracy plus AUROC. With `validate_start` the untrained state competes
-    too, and a state that is worse than it in either figure cannot win. With no validation, the last stays.
+    too, and a state that is worse than it in either figure cannot win. With `keep_start=False` it is only
+    measured. With no validation, the last state stays.
     """
     with seeded(seed, run.world.device), run.logging(), torch.inference_mode(False), torch.enable_grad():
-        loop = _Loop(objective, run, seed)
+        loop = _Loop(objective, run, seed, keep_start)
         if run.checkpoint:
             loop.restore(*run.checkpoint)
         elif validate_start and objective.validations:
@@ -40,7 +43,8 @@ def fit(objective: Objective, run: Run, seed: int, *, validate_start: bool) -> d
 
 
 class _Loop:
-    def __init__(self, objective: Objective, run: Run, seed: int) -> None:
+    def __init__(self, objective: Objective, run: Run, seed: int, keep_start: bool) -> None:
+        self.keep_start = keep_start
         self.objective, self.run, self.world = objective, run, run.world
         self.stepper = Stepper(objective, run.world, seed) if objective.steps else None
         self.step, self.began = 0, time.monotonic()
@@ -97,7 +101,10 @@ class _Loop:
             f"Step {self.step:,}: validation accuracy {figures['accuracy']:.2f}, AUROC {figures['auroc']:.2f}"
         )
         note(text, self.run.progress)
-        holds = not self.start or all(figures[name] >= self.start[name] for name in figures)
+        if not self.keep_start and not self.step and self.objective.steps:
+            return figures
+        floor = self.start if self.keep_start else None
+        holds = not floor or all(figures[name] >= floor[name] for name in figures)
         if not self.best or (holds and sum(figures.values()) > sum(self.best[name] for name in figures)):
             self.best = {"step": self.step, **figures}
             self.best_weights = {key: value.to("cpu", copy=True) for key, value in weights.items()}

@@ -24,7 +24,7 @@ from hypermix_fast.training.processes import World
 # Version 2 screens the validation images and checks for mirrored classes. Older runs resume without either.
 VERSION = 2
 _OLDER_IDENTITY: dict[str, Any] = {"version": 1, "merged_by": [], "flips": None, "guarded": False}
-_OLDER_IDENTITY["base_correction"] = 0.0
+_OLDER_IDENTITY |= {"strength": 1.0, "base_correction": 0.0}
 _OLDER_PRETRAINING: dict[str, Any] = {
     "schedule": None,
     "cutout": 0.0,

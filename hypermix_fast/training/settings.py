@@ -21,6 +21,8 @@ METHODS = {
     "ooemix": {"ooemix"},
     "hypermix": {"parammix", "ooemix"},
 }
+# The settings that validation chooses by default, each with the value that leaves the trained head as it is.
+TUNED = {"strength": 1.0, "base_correction": 0.0}
 _USED_ONLY_BY_STEPS = (
     *("method", "n_query", "episodes_per_step", "optimizer", "learning_rate", "mix_space", "flips"),
     *("param_mix", "ooe_mix", "outlier_weight", "backend"),
@@ -47,6 +49,7 @@ class TrainSettings:
     ooe_mix: Beta = (20.0, 20.0)
     outlier_weight: float = 1.0
     shrinkage: float = 2.0
+    strength: float | None = None
     base_correction: float | None = None
     stages: int | None = None
     mirror: bool | None = None
@@ -77,8 +80,9 @@ class TrainSettings:
             check_beta(name, getattr(self, name))
         check_range("seed", self.seed, 0, 2**62)
         check_range("shrinkage", self.shrinkage, 1e-6)
-        if self.base_correction is not None:
-            check_range("base_correction", self.base_correction, 0, 2)
+        for name in TUNED:
+            if getattr(self, name) is not None:
+                check_range(name, getattr(self, name), 0, 1)
         if self.finetune and self.mix_space == "feature":
             raise InputError(
                 'mix_space="feature" trains on features that are computed once, so it cannot fine-tune the '
@@ -138,8 +142,10 @@ def unused_settings(settings: TrainSettings, trains: bool) -> dict[str, str]:
         reasons["outlier_weight"] = f"method {settings.method!r} does not include oe"
     if not head.whitens:
         reasons["shrinkage"] = f"the {name} head does not whiten its features"
-    if settings.base_correction and head is not ResidualHead:
-        reasons["base_correction"] = "only the built-in residual head has a base correction"
+    if head is not ResidualHead:
+        reasons |= dict.fromkeys(TUNED, "only the built-in residual head has that setting")
+    elif not settings.steps:
+        reasons["strength"] = "the hypernetwork is not trained when steps is 0"
     if settings.mix_space == "feature" and settings.flips:
         reasons["flips"] = 'images are augmented only with mix_space="input"'
     if settings.steps and not trains:

@@ -1,6 +1,6 @@
 """Meta-training, from data and a backbone to a model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -21,8 +21,7 @@ from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.models.sources import BackboneSource
 from hypermix_fast.training.base_data import BaseData, first_honest
 from hypermix_fast.training.comparison import gains, objection
-from hypermix_fast.training.correcting import add_correction
-from hypermix_fast.training.fields import as_record, refuse_unused
+from hypermix_fast.training.fields import as_record, refuse_unused, with_changes
 from hypermix_fast.training.holdout import at_most
 from hypermix_fast.training.loop import fit
 from hypermix_fast.training.meta import MetaObjective, episode_sampler
@@ -38,8 +37,9 @@ from hypermix_fast.training.pretrain_settings import WAYS
 from hypermix_fast.training.processes import join_world, seeded
 from hypermix_fast.training.recipe import Recipe, Request
 from hypermix_fast.training.run import Callback, Record, Run, weights_digest
-from hypermix_fast.training.settings import TrainSettings, train_settings, unused_settings
+from hypermix_fast.training.settings import TUNED, TrainSettings, train_settings, unused_settings
 from hypermix_fast.training.symmetry import MIRROR
+from hypermix_fast.training.tuning import STRENGTHS, WEIGHTS, tune
 from hypermix_fast.training.validation import QUERIES, measure_features, store_thresholds
 
 _WHITENING_PER_CLASS = 150
@@ -124,8 +124,9 @@ def train(
                 resumed = earlier.get("pretraining") if earlier else run.earlier_stage(_PRETRAINING)
                 first = request.plan(inputs, resumed, validation_per_class(asked), run)
             chosen = _settle(inputs, preset, settings | sizes, run.progress)
-            if earlier and earlier["base_correction"] == 0 and chosen.base_correction is None:
-                chosen = replace(chosen, base_correction=0.0)  # The run may be older than the correction.
+            for name, neutral in TUNED.items():
+                if earlier and earlier[name] == neutral and getattr(chosen, name) is None:
+                    chosen = with_changes(chosen, {name: neutral})  # The run may be older than the setting.
             record = _record(chosen) | {"pretraining": first and first.record()}
             record["guarded"] = guarded and inputs.is_current
             return inputs.identity("train", record), (inputs, chosen, first)
@@ -253,17 +254,34 @@ def _fit_head(data: BaseData, settings: TrainSettings, run: Run) -> tuple[HyperM
     if head.whitens and not run.checkpoint:
         features, labels = base()
         head.whiten(torch.from_numpy(features), torch.from_numpy(labels), settings.shrinkage)
-    validation = fit(objective, run, settings.seed, validate_start=True)
+    strengths, weights = _candidates(settings, validates=data.val is not None)
+    # A strength of 0 is the start, so then the start need not compete with the trained states.
+    validation = fit(objective, run, settings.seed, validate_start=True, keep_start=list(strengths) == [1])
     measured = measure_features(model, data, frozen=not settings.finetune)
-    weight = settings.base_correction
-    # A subclass may rely on the width of the vectors, which the correction changes.
-    if type(head) is ResidualHead and (weight or (weight is None and data.val)):
+    if [*strengths, *weights] != [1, 0]:
         if settings.finetune:
             base.cache_clear()
         check, features = objective.validation or None, measured.get("features")
-        validation["corrected"] = add_correction(model, base(), check, features, weight)
+        validation["tuned"] = tune(model, base(), check, features, strengths, weights)
+        if check:
+            step = validation["best"]["step"] if validation["tuned"]["strength"] else 0
+            figures = {name: validation["tuned"].pop(name) for name in ("accuracy", "auroc")}
+            validation["best"] = {"step": step, **figures}
     store_thresholds(model, measured)
     return model, validation
+
+
+def _candidates(settings: TrainSettings, validates: bool) -> tuple[Sequence[float], Sequence[float]]:
+    """The strengths and the weights of the base correction that `tune` may choose from."""
+    # A subclass may have no hypernetwork, or rely on the width of the vectors, which the correction changes.
+    if head_class(settings.head) is not ResidualHead:
+        return [1.0], [0.0]
+    starts_at_zero = settings.steps and not settings.finetune and not isinstance(settings.head, Head)
+    strengths, weights = STRENGTHS if validates and starts_at_zero else [1.0], WEIGHTS if validates else [0.0]
+    return (
+        strengths if settings.strength is None else [settings.strength],
+        weights if settings.base_correction is None else [settings.base_correction],
+    )
 
 
 def _base_features(data: BaseData, settings: TrainSettings) -> tuple[Floats, Indices]:

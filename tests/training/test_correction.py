@@ -1,4 +1,4 @@
-"""The base correction: its formula, its weight, and its way through saving, exports and classifiers."""
+"""The base correction and the hypernetwork's strength, from their choice to exports and classifiers."""
 
 import numpy as np
 import onnxruntime
@@ -8,8 +8,9 @@ import torch
 import hypermix_fast as hm
 from hypermix_fast.common.errors import InputError
 from hypermix_fast.models.heads import ResidualHead
-from hypermix_fast.training.correcting import add_correction
 from hypermix_fast.training.holdout import at_most
+from hypermix_fast.training.tuning import STRENGTHS, WEIGHTS, tune
+from hypermix_fast.training.validation import Validation
 from tests import tiny
 
 PER_CLASS = 18
@@ -22,7 +23,7 @@ def trained(**settings):
 
 @pytest.fixture(scope="module")
 def pair():
-    return trained(base_correction=0), trained(base_correction=0.5)
+    return trained(base_correction=0, strength=0.5), trained(base_correction=0.5, strength=0.5)
 
 
 def pixels(split):
@@ -67,37 +68,56 @@ def test_logits_follow_the_formula():
 @pytest.mark.parametrize(
     ("gains", "wanted"),
     [
-        ({0.15: (0.1, 0.3), 0.3: (0.0, 0.9), 0.45: (0.1, 0.2)}, 0.3),
-        ({0.15: (0.1, 0.3), 0.3: (-0.5, 3.0)}, 0.15),
-        ({0.15: (0.02, 0.03)}, 0.0),
+        ({(0, 0.15): (0.1, 0.3), (0.5, 0.3): (0.0, 0.9), (1, 0): (0.6, 0.2)}, (0.5, 0.3)),
+        ({(0.25, 0): (0.1, 0.3), (1, 0.3): (-0.5, 3.0)}, (0.25, 0)),
+        ({(1, 0.15): (0.02, 0.03)}, (0, 0)),
     ],
 )
 def test_validation_picks_the_largest_gain_that_costs_neither_figure(gains, wanted):
-    def validation(model, features):
+    def state():
         correction = model.head.correction
-        gain = gains.get(round(float(correction.weight), 2), (-1, -1)) if correction else (0, 0)
+        return model.head.hypernetwork[-1].bias[0].item(), round(
+            float(correction.weight), 2
+        ) if correction else 0
+
+    def validation(model, features):
+        gain = (gains | {(0, 0): (0, 0)}).get(state(), (-1, -1))
         return {"accuracy": 80 + gain[0], "auroc": 85 + gain[1]}
 
     model = tiny.model()
+    torch.nn.init.ones_(model.head.hypernetwork[-1].bias)
     features = np.random.default_rng(0).random((20, model.head.dim), np.float32)
-    found = add_correction(model, (features, np.arange(20) % 5), validation, features, None)
-    assert found["weight"] == wanted
-    assert (model.head.correction is None) == (wanted == 0)
+    found = tune(model, (features, np.arange(20) % 5), validation, features, STRENGTHS, WEIGHTS)
+    assert (found["strength"], found["base_correction"]) == state() == wanted
 
 
-def test_the_default_records_its_choice_and_never_loses_on_validation():
-    validation = trained().history["validation"]
-    corrected, best = validation["corrected"], validation["best"]
-    assert corrected["accuracy"] + corrected["auroc"] >= best["accuracy"] + best["auroc"]
+@torch.no_grad()
+def test_strength_scales_the_trained_hypernetworks_output():
+    unit = torch.nn.functional.normalize(tiny.seeded(lambda: torch.randn(5, 20)))
+    fifth, half = (trained(strength=each, base_correction=0).head.hypernetwork(unit) for each in (0.2, 0.5))
+    torch.testing.assert_close(2.5 * fifth, half)
+    assert half.abs().max() > 1e-4
+
+
+def test_the_recorded_figures_are_the_saved_models_and_no_worse_than_the_starts():
+    model = trained()
+    start, best = (model.history["validation"][name] for name in ("start", "best"))
+    figures = Validation(tiny.splits()["val"], 5, 5)(model)
+    assert figures == pytest.approx({name: best[name] for name in figures})
+    assert sum(figures.values()) >= start["accuracy"] + start["auroc"]
 
 
 def test_it_survives_saving_resuming_and_state_dicts(pair, tmp_path):
     plain, corrected = pair
     episode = [torch.from_numpy(part)[None] for part in task()]
-    trained(base_correction=0.5, out=tmp_path)
+    trained(base_correction=0.5, strength=0.5, out=tmp_path)
     fresh = hm.HyperMix(tiny.backbone(stages=2)).eval()
     fresh.load_state_dict(corrected.state_dict())
-    for model in hm.load(tmp_path), trained(base_correction=0.5, out=tmp_path, resume=True), fresh:
+    for model in (
+        hm.load(tmp_path),
+        trained(base_correction=0.5, strength=0.5, out=tmp_path, resume=True),
+        fresh,
+    ):
         assert torch.equal(model(*episode), corrected(*episode))
     fresh.load_state_dict(plain.state_dict())
     assert torch.equal(fresh(*episode), plain(*episode))
@@ -122,7 +142,7 @@ class Mine(ResidualHead):
 
 @pytest.mark.parametrize("head", ["mlp", Mine])
 def test_other_heads_have_none(head):
-    assert "corrected" not in trained(head=head).history["validation"]
+    assert "tuned" not in trained(head=head).history["validation"]
     with pytest.raises(InputError, match="only the built-in residual head"):
         trained(head=head, base_correction=0.5)
 

@@ -60,6 +60,7 @@ VALUES = {
         "param_mix": [(9, 1)],
         "ooe_mix": [(9, 1)],
         "outlier_weight": [0.1],
+        "strength": [0.9],
         "base_correction": [0.9],
         "shrinkage": [0.1],
         "stages": [3],
