@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 from hypermix_fast.common.errors import InputError
-from hypermix_fast.models.heads import Head
 from hypermix_fast.reproduction.features import RememberedData
 from hypermix_fast.reproduction.workbench import NOISES, TESTS, Cells, Workbench, draw_episodes
 
@@ -42,21 +41,15 @@ def run_default(bench: Workbench, data: RememberedData, beside_paper: bool) -> C
     stress = [test for test in STRESS_TESTS if _possible(bench, test)]
     tests = [*dict.fromkeys([*stress, *NOISES, "INE-OOE", "INE-INE"])] if beside_paper else stress
     last_stage = data.with_options(stages=1)
-    heads: dict[str, Head] = {}
 
     def work(row: str, changes: dict[str, Any], narrow: bool) -> dict[str, Any]:
         source = last_stage if narrow else data
         if row == UNMIRRORED:
             source = data.with_options(mirror=False)
-        elif (
-            row == DEFAULT and BOTH_MIXES in heads
-        ):  # The correction comes after training, which is the same.
-            changes = changes | {"head": heads[BOTH_MIXES], "steps": 0}
         model = bench.train_default(source, **{"base_correction": 0} | changes)
-        heads[row] = model.head
         if row not in (DEFAULT, UNMIRRORED):
             return bench.test(model, stress)
-        cells = bench.test(model, tests) | {"base_correction": model.history["validation"]["corrected"]}
+        cells = bench.test(model, tests) | {"tuned": model.history["validation"]["tuned"]}
         return cells | ({"scores": bench.scores(model)} if row == DEFAULT else {})
 
     rows = {row: recipe for row, recipe in _ABLATION.items() if row != STAGES or data.backbone.stages > 1}

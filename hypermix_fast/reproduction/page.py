@@ -52,8 +52,8 @@ def render(results: dict[str, Any]) -> str:
             ),
         ),
         _text(
-            "The last row adds the base correction. Validation chose its weight: "
-            f"{results['base_correction'][DEFAULT]['weight']:g}."
+            "The last row adds the base correction. Validation chose a weight of {base_correction:g} for it, "
+            "and kept {strength:.0%} of the hypernetwork's output.".format(**results["tuned"][DEFAULT])
         ),
         "<h2>The default model against cosine prototypes</h2>",
         _table(

@@ -68,9 +68,7 @@ def summarise(cells: Cells, benchmark: str | None) -> dict[str, Any]:
     }
     curves = {row: _curves(**tests["scores"]) for row, tests in cells.items() if "scores" in tests}
     results = {"figures": figures, **comparisons, "curves": curves}
-    results["base_correction"] = {
-        row: tests["base_correction"] for row, tests in cells.items() if "base_correction" in tests
-    }
+    results["tuned"] = {row: tests["tuned"] for row, tests in cells.items() if "tuned" in tests}
     if "MSP" in cells:
         results["tables"] = {name: _table(cells, name, benchmark) for name in _COLUMNS}
         results["readings"] = _readings(cells)

@@ -41,7 +41,7 @@ from hypermix_fast.training.settings import train_settings
 from hypermix_fast.training.train import meta_train, new_model
 
 # Row name -> test name -> each episode's accuracy and AUROC, and the test's FPR@90.
-# A row may also hold "scores" and "base_correction".
+# A row may also hold "scores" and "tuned".
 Cells = dict[str, dict[str, Any]]
 
 NOISES = {f"{round(100 * share)}% noise": share for share in (0.1, 0.2, 0.3, 0.4)}
