@@ -3,9 +3,11 @@
 A run is PRESET:SEED or PRESET:SEED:EPOCHS. It times `pretrain` and `train` as whole processes, keeps their
 models in the folder MODELS, and adds its figures on the test classes to docs/results/from-scratch.json.
 A run may also be NAME=BACKBONE, for a backbone that is pretrained already. That one is not timed.
+A GPU is used if there is one, and its runs are kept apart from the CPU's.
 """
 
 import argparse
+import json
 import time
 from pathlib import Path
 
@@ -35,32 +37,41 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("models", type=Path)
     parser.add_argument("runs", nargs="+", metavar="RUN")
+    parser.add_argument("--commit", help="The commit to record, in a copy of the code with no .git folder.")
     args = parser.parse_args()
     keep_freed_memory()
-    results = read_json(RESULTS) if RESULTS.exists() else {}
     data = args.data.absolute()
-    entries = results.setdefault(benchmark_of(hm.open_split(data, "test")) or data.name, {})
+    benchmark = benchmark_of(hm.open_split(data, "test")) or data.name
     for run in args.runs:
+        machine = describe_machine() | ({"commit": args.commit} if args.commit else {})
         name, _, backbone = run.partition("=")
         folder = args.models.absolute() / name.replace(":", "-")
         entry = (
             on_backbone(data, folder, Path(backbone).absolute()) if backbone else timed(data, folder, name)
         )
-        entries[name] = entry | figures(folder / "model", data)
+        entry |= figures(folder / "model", data) | {"machine": machine}
+        results = read_json(RESULTS) if RESULTS.exists() else {}
+        results.setdefault(benchmark, {})[f"{name}, GPU" if machine["gpu"] else name] = entry
         write_json(RESULTS, results)
-        print(name, entries[name], flush=True)
+        print(name, entry, flush=True)
 
 
 def timed(data: Path, folder: Path, run: str) -> dict:
     preset, seed, *epochs = run.split(":")
     options = ["--preset", preset, "--seed", seed, *(["--epochs", *epochs] if epochs else [])]
-    entry = {"machine": describe_machine()}
-    if is_cifar_sized(hm.open_split(data, "val").native_size):
+    entry = {}
+    if is_cifar_sized(hm.open_split(data, "val").native_size) and not torch.cuda.is_available():
         entry["paper_seconds"] = paper_seconds(data)
     start = time.perf_counter()
     cli("pretrain", data, *options, "--out", folder / "backbone")
     cli("train", data, "--backbone", folder / "backbone", "--seed", seed, "--out", folder / "model")
-    return entry | {"seconds": time.perf_counter() - start}
+    return entry | {"seconds": time.perf_counter() - start, "stages": stages(folder / "backbone")}
+
+
+def stages(folder: Path) -> dict:
+    """Each stage's last validation record, which also has its steps and the seconds of its loop."""
+    records = map(json.loads, (folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
+    return {record.pop("stage", "pretraining"): record for record in records if "auroc" in record}
 
 
 def on_backbone(data: Path, folder: Path, backbone: Path) -> dict:
@@ -89,8 +100,7 @@ def paper_seconds(data: Path) -> float:
     images, backbone = hm.open_split(data, "val"), resnet12_backbone(hm.ResNet12(), SIZE)
     ours = RotationObjective(hm.HyperMix(backbone, "cosine"), images, images, PAPER)
     dataset = pillow.Augmented(images.load_all(SIZE), images.labels, backbone.normalisation)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    steps = training.Pretraining(ours).to(device).usual(dataset, ours.batch_size, device)
+    steps = training.Pretraining(ours).usual(dataset, ours.batch_size, torch.device("cpu"))
     times = []
     for _ in range(1 + _BASELINE_STEPS):
         start = time.perf_counter()

@@ -83,6 +83,9 @@ VERSION_1 = {"quick": FIRST_QUICK, "best": FIRST_BEST, "paper": PAPER}
 _QUICK = Preset((replace(FIRST_QUICK, epochs=4),), _student(FIRST_QUICK, 20, 128))
 _QUICK_LARGE = Preset((replace(FIRST_QUICK, epochs=5, small_share=0.7),), _QUICK.student, image_size=64)
 _BEST = Preset((FIRST_BEST,), _student(FIRST_BEST, 60, 256))
+_BEST_LARGE = Preset(
+    (replace(FIRST_BEST, epochs=96, small_share=0.65, shift=1.0, jitter=0.3),), _BEST.student, image_size=64
+)
 _RECORD = _distilled(
     PAPER,
     replace(FIRST_BEST, widths=PAPER.widths, epochs=200, batch_size=512, small_share=0.3, seed=1000),
@@ -93,7 +96,7 @@ _PAPER = Preset((PAPER,), _RECORD.student)
 
 PRESETS = {
     "quick": BySize(_QUICK, _QUICK_LARGE),
-    "best": BySize(_BEST, _BEST),
+    "best": BySize(_BEST, _BEST_LARGE),
     "record": BySize(_RECORD, _RECORD),
     "paper": BySize(_PAPER, _PAPER),
 }

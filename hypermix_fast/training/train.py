@@ -261,8 +261,8 @@ def _fit_head(data: BaseData, settings: TrainSettings, run: Run) -> tuple[HyperM
     if [*strengths, *weights] != [1, 0]:
         if settings.finetune:
             base.cache_clear()
-        check, features = objective.validation or None, measured.get("features")
-        validation["tuned"] = tune(model, base(), check, features, strengths, weights)
+        check = objective.validation or None
+        validation["tuned"] = tune(model, base(), check, measured.get("features"), strengths, weights)
         if check:
             step = validation["best"]["step"] if validation["tuned"]["strength"] else 0
             figures = {name: validation["tuned"].pop(name) for name in ("accuracy", "auroc")}
