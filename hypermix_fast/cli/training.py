@@ -106,6 +106,10 @@ def train(
         int | None,
         Option(help="At most this many, if two episodes fit. Default: 150 in feature space."),
     ] = None,
+    strength: Annotated[
+        float | None,
+        Option(help="The share of the trained hypernetwork's output to keep. Default: by validation."),
+    ] = None,
     base_correction: Annotated[
         float | None,
         Option(help="How far to lower images near the training classes; 0 is off. Default: by validation."),
@@ -134,6 +138,7 @@ def train(
         finetune=finetune or None,
         mix_space=mix_space,
         images_per_class=images_per_class,
+        strength=strength,
         base_correction=base_correction,
         episodes_per_step=episodes_per_step,
         learning_rate=learning_rate,

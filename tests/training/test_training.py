@@ -57,7 +57,8 @@ def test_the_best_validated_state_is_returned_and_never_below_the_start(figures,
         return dict(zip(("accuracy", "auroc"), figures[len(states) - 1], strict=True))
 
     monkeypatch.setattr(MetaObjective, "validate", validate)
-    model = hm.train(DATA, tiny.backbone(), steps=3, **SMALL)
+    # test_correction.py tests the same promise for a head whose strength and correction are tuned.
+    model = hm.train(DATA, tiny.backbone(), steps=3, strength=1, base_correction=0, **SMALL)
     assert model.history["validation"]["best"]["step"] == best
     torch.testing.assert_close(model.head.state_dict(), states[best], rtol=0, atol=0)
     assert not states[0]["offset"].equal(states[2]["offset"])
