@@ -57,7 +57,7 @@ def test_from_images_to_onnx_runtime_figures(command):
         ("train missing --backbone resnet12 --out out", "missing"),
         ("train DATA --backbone resnet13 --out out", "no such backbone: resnet13"),
         ("train DATA --backbone resnet12 --out out --shots 40", "has 24 images"),
-        ("pretrain DATA --out out --preset fastest", "quick, best, paper"),
+        ("pretrain DATA --out out --preset fastest", "quick, best, record, paper"),
         ("pretrain DATA --out out --epochs 0", "epochs must be between"),
         ("pretrain DATA --out out --epochs inf", "epochs must be between"),
         ("pretrain DATA --out out --device meta", "not available"),
