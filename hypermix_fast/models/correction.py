@@ -34,7 +34,7 @@ class BaseCorrection(nn.Module):
 
     @classmethod
     def fit(cls, base: Tensor, labels: Tensor, new: Tensor) -> "BaseCorrection":
-        """From unit features [n, D] of base images with their labels, and [m, D] of other classes' images."""
+        """From unit vectors [n, D] of base images with their labels, and [m, D] of other classes' images."""
         classes, labels = labels.cpu().unique(return_inverse=True)
         correction = cls(len(classes), base.shape[1])
         correction.means = normalize(correction.means.index_add_(0, labels, base.cpu()))
@@ -46,9 +46,9 @@ class BaseCorrection(nn.Module):
         nearest = (unit @ self.means.T).topk(min(_NEAREST, len(self.means)), -1).values
         return nearest.mean(-1, keepdim=True) - self.usual
 
-    def forward(self, start: Tensor, unit: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The corrected code, bias and query vector, from the whitened features `start` [..., D]."""
-        term = -self.weight * self.nearness(start)
+    def forward(self, unit: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The corrected code, bias and query vector, from the head's unit vectors [..., D] and biases."""
+        term = -self.weight * self.nearness(unit)
         # The constant is small, so that it hardly changes the length of the mean code.
         constant = torch.full_like(term, _MEAN_LENGTH / QUERY_TERM_GAIN)
         code, vector = (torch.cat([unit, last], -1) for last in (constant, QUERY_TERM_GAIN * term))

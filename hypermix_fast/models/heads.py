@@ -207,14 +207,15 @@ class ResidualHead(Head):
         self.correction: BaseCorrection | None = None
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        start = self.whitened(features)
-        change = self.hypernetwork(start).to(start.dtype)  # Autocast may narrow the products, but no more.
-        unit = normalize(start + change[..., :-1], dim=-1)
-        code, bias, vector = unit, change[..., -1:] - self.offset, unit
-        if self.correction is not None:
-            code, bias, vector = self.correction(start, unit, bias)
+        unit, bias = self.changed(self.whitened(features))
+        code, bias, vector = (unit, bias, unit) if self.correction is None else self.correction(unit, bias)
         scale = self.log_scale.exp()
         return torch.cat([code, scale * bias], -1), scale * vector
+
+    def changed(self, start: Tensor) -> tuple[Tensor, Tensor]:
+        """The unit vectors and biases that the hypernetwork makes of whitened features [..., D]."""
+        change = self.hypernetwork(start).to(start.dtype)  # Autocast may narrow the products, but no more.
+        return normalize(start + change[..., :-1], dim=-1), change[..., -1:] - self.offset
 
     def make_room(self, tensors: Mapping[str, Tensor], prefix: str) -> None:
         """Have a base correction of the size of the one among these saved tensors, or none."""

@@ -5,6 +5,7 @@ does better on new ones. It also does part of the correction's work, so the two 
 """
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import product
 
 import torch
@@ -40,19 +41,25 @@ def tune(
         head.whitened(torch.from_numpy(rows).to(head.mean))
         for rows in (features, features if val_features is None else val_features)
     )
-    correction = BaseCorrection.fit(known, torch.from_numpy(labels), new)
     last_layer = {parameter: parameter.clone() for parameter in head.hypernetwork[-1].parameters()}
+
+    @cache
+    def fitted(strength: float) -> BaseCorrection:
+        """Nearness is measured after the hypernetwork, so that it counts only what that has left."""
+        return BaseCorrection.fit(head.changed(known)[0], torch.from_numpy(labels), head.changed(new)[0])
 
     def use(strength: float, weight: float) -> dict[str, float]:
         for parameter, trained in last_layer.items():
             parameter.copy_(strength * trained)
-        correction.weight.fill_(weight)
-        head.correction = correction if weight else None
+        head.correction = fitted(strength) if weight else None
+        if head.correction:
+            head.correction.weight.fill_(weight)
         return validation(model, val_features) if validation else {}
 
     first, *others = product(strengths, weights)
     plain = use(*first)
     gains = {pair: [figure - plain[name] for name, figure in use(*pair).items()] for pair in others}
     sound = {pair: sum(gain) for pair, gain in gains.items() if sum(gain) > _NOISE > -min(gain)}
-    strength, weight = max(sound, key=sound.__getitem__, default=first)
+    # A correction must also beat the best head without one by more than noise.
+    strength, weight = max(sound, key=lambda pair: sound[pair] - _NOISE * bool(pair[1]), default=first)
     return {"strength": strength, "base_correction": weight, **use(strength, weight)}

@@ -38,16 +38,17 @@ def task():
 
 @torch.no_grad()
 def nearness(model, images):
-    """The definition, in numpy."""
+    """The definition, in numpy, from the query vectors of a model with no correction."""
     base = at_most(tiny.splits()["train"], PER_CLASS)
-    whitened = {
-        name: model.head.whitened(model.embed(torch.from_numpy(rows))).numpy()
+    vectors = {
+        name: model.head.queries(model.embed(torch.from_numpy(rows))).numpy()
         for name, rows in {"train": base.load_all(tiny.SIZE), "val": pixels("val"), "asked": images}.items()
     }
+    unit = {name: rows / np.linalg.norm(rows, axis=1, keepdims=True) for name, rows in vectors.items()}
     labels = base.labels
-    means = np.stack([whitened["train"][labels == label].mean(0) for label in np.unique(labels)])
+    means = np.stack([unit["train"][labels == label].mean(0) for label in np.unique(labels)])
     means /= np.linalg.norm(means, axis=1, keepdims=True)
-    near = {name: np.sort(rows @ means.T)[:, -4:].mean(1) for name, rows in whitened.items()}
+    near = {name: np.sort(rows @ means.T)[:, -4:].mean(1) for name, rows in unit.items()}
     return near["asked"] - near["val"].mean()
 
 
@@ -71,6 +72,7 @@ def test_logits_follow_the_formula():
         ({(0, 0.15): (0.1, 0.3), (0.5, 0.3): (0.0, 0.9), (1, 0): (0.6, 0.2)}, (0.5, 0.3)),
         ({(0.25, 0): (0.1, 0.3), (1, 0.3): (-0.5, 3.0)}, (0.25, 0)),
         ({(1, 0.15): (0.02, 0.03)}, (0, 0)),
+        ({(1, 0): (0.5, 0.5), (1, 0.15): (0.5, 0.55)}, (1, 0)),
     ],
 )
 def test_validation_picks_the_largest_gain_that_costs_neither_figure(gains, wanted):
@@ -132,8 +134,10 @@ def test_training_a_corrected_head_again_fits_a_new_correction_or_none(pair):
 def test_fine_tuning_takes_the_base_means_from_the_tuned_backbone():
     model = trained(base_correction=0.5, finetune=True, learning_rate=0.2)
     with torch.no_grad():
-        found = model.head.correction.nearness(model.head.whitened(model.embed(torch.from_numpy(task()[2]))))
-    np.testing.assert_allclose(found[:, 0], nearness(model, task()[2]), atol=1e-4)
+        vectors = model.head.queries(model.embed(torch.from_numpy(task()[2])))
+    found = -vectors[:, -1] / (16 * 0.5 * vectors[:, :-1].norm(dim=1))
+    model.head.correction = None
+    np.testing.assert_allclose(found, nearness(model, task()[2]), atol=1e-4)
 
 
 class Mine(ResidualHead):
