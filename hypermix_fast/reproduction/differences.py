@@ -6,7 +6,7 @@ from typing import Any
 from hypermix_fast.data import ImageSet
 from hypermix_fast.models.backbone import Backbone
 from hypermix_fast.reproduction.paper import IMAGE_SIZES
-from hypermix_fast.reproduction.workbench import Budget
+from hypermix_fast.reproduction.workbench import FINE_TUNING_RATE, Budget
 
 _PAPERS_BACKBONE = (
     "ResNet-12 of widths 64/160/320/640 with average pooling, pretrained for 200 epochs with SGD, "
@@ -41,7 +41,7 @@ def differences(budget: Budget, setup: dict[str, Any], history: dict[str, Any], 
         budget.finetune_steps
         and 'The reading "fine-tuned backbone" goes on from the trained hypernetwork, and trains it with the '
         f"whole backbone for {budget.finetune_steps:,} steps of one episode. It augments and mixes images, "
-        "uses the paper's SGD with BatchNorm in eval mode, and keeps its last state.",
+        f"uses SGD at {FINE_TUNING_RATE:g} with BatchNorm in eval mode, and keeps its last state.",
         "ProtoNet usually trains the backbone. Here it trains a linear layer and a temperature on the cached "
         f"features, for {budget.protonet_steps:,} steps of the paper's SGD, with the hypernetwork's choices "
         "for OE and ODIN.",

@@ -12,7 +12,7 @@ from hypermix_fast.models.heads import Head
 from hypermix_fast.models.hypermix import HyperMix
 from hypermix_fast.reproduction import paper
 from hypermix_fast.reproduction.heads import LENGTH, CosineClassifierHead, FixedLengthHead, LinearProtoNetHead
-from hypermix_fast.reproduction.workbench import NOISES, Cells, Workbench
+from hypermix_fast.reproduction.workbench import FINE_TUNING_RATE, NOISES, Cells, Workbench
 from hypermix_fast.training.base_data import BaseData
 
 _METHODS = {"MSP": "plain", "OEC": "oec", "OE": "oe"}
@@ -153,7 +153,8 @@ class PaperExperiments:
         data = BaseData(copy.deepcopy(self.data.backbone), self.data.train, None)
         changes = {"head": self._hypernetwork(row).head, "method": _METHODS[row], "finetune": True}
         changes |= {"mix_space": "input", "steps": self.bench.budget.finetune_steps}
-        model = self._train(changes | {"episodes_per_step": 1, "validations": 0}, data)
+        changes |= {"episodes_per_step": 1, "learning_rate": FINE_TUNING_RATE}
+        model = self._train(changes | {"validations": 0}, data)
         tests = {self.test: self.bench.test_tuned(model, self.n_shot)}
         return {"cells": {variant(row, FINE_TUNED): tests}, "best": None}
 

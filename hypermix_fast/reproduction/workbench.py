@@ -55,6 +55,7 @@ TESTS = {
     **{name: MetaTest(n_shot=10, noise=share) for name, share in NOISES.items()},
 }
 _SCORED_EPISODES = 1000
+FINE_TUNING_RATE = 1e-4  # At the paper's 1e-3, steps of one episode can wreck the backbone.
 
 
 def draw_episodes(test: MetaTest, images: ImageSet, count: int, seed: int) -> Sampled:
