@@ -76,7 +76,7 @@ def stages(folder: Path) -> dict:
 
 def on_backbone(data: Path, folder: Path, backbone: Path) -> dict:
     cli("train", data, "--backbone", backbone, "--mirror", "--out", folder / "model")
-    return {}
+    return {"stages": stages(backbone)} if (backbone / "metrics.jsonl").exists() else {}
 
 
 def figures(folder: Path, data: Path) -> dict:

@@ -17,6 +17,7 @@ from bench.results import ROOT
 from hypermix_fast.cli import keep_freed_memory
 from hypermix_fast.common.files import read_json, write_json
 from hypermix_fast.data import ImageSet
+from hypermix_fast.models.devices import pick_device
 from hypermix_fast.training.base_data import BaseData
 from hypermix_fast.training.holdout import at_most
 from hypermix_fast.training.loop import fit
@@ -29,7 +30,7 @@ from hypermix_fast.training.settings import TrainSettings
 RESULTS = ROOT / "docs" / "results" / "unseen-classes.json"
 VARIANTS, PER_VARIANT = 3, 20  # Each base class gives this many new classes, of this many images.
 HELD_OUT_SHARE, EARLY_EPOCHS = 4, 1.0
-CPU = torch.device("cpu")
+DEVICE = pick_device("auto")
 
 
 def main() -> None:
@@ -50,11 +51,12 @@ def main() -> None:
     if args.pretrain:
         results["quick"] = results.get("quick", {}) | dict(with_other_pretraining(train, val))
     write_json(RESULTS, results)
-    print(results)
+    print(results, flush=True)
 
 
 def base_data(model: hm.HyperMix, train: ImageSet, val: ImageSet) -> BaseData:
-    return BaseData(model.backbone.with_options(stages=2), at_most(train, VARIANTS * PER_VARIANT), val)
+    backbone = model.backbone.with_options(stages=2).to(DEVICE)
+    return BaseData(backbone, at_most(train, VARIANTS * PER_VARIANT), val)
 
 
 def made_up(base: ImageSet, size: int) -> Iterator[tuple[str, ImageSet]]:
@@ -90,10 +92,10 @@ def with_other_pretraining(train: ImageSet, val: ImageSet) -> Iterator[tuple[str
 def attempt(base: BaseData, lessons: BaseData) -> dict:
     """Whiten on `base` and meta-train on `lessons`. Gives the start, and the state with the best AUROC."""
     lessons.val_features, records = base.val_features, []
-    with seeded(0, CPU):
-        model = hm.HyperMix(base.backbone)
+    with seeded(0, DEVICE):
+        model = hm.HyperMix(base.backbone).to(DEVICE)
     model.head.whiten(torch.from_numpy(base.train_features), torch.from_numpy(base.train.labels))
-    with Run(World(CPU), {}, callback=records.append) as run:
+    with Run(World(DEVICE), {}, callback=records.append) as run:
         fit(MetaObjective(model, lessons, TrainSettings()), run, 0, validate_start=True)
     start, *trained = (
         {name: record[name] for name in ("step", "accuracy", "auroc")}

@@ -82,7 +82,21 @@ VERSION_1 = {"quick": FIRST_QUICK, "best": FIRST_BEST, "paper": PAPER}
 
 _QUICK = Preset((replace(FIRST_QUICK, epochs=4),), _student(FIRST_QUICK, 20, 128))
 _QUICK_LARGE = Preset((replace(FIRST_QUICK, epochs=5, small_share=0.7),), _QUICK.student, image_size=64)
-_BEST = Preset((FIRST_BEST,), _student(FIRST_BEST, 60, 256))
+_BEST = _distilled(
+    replace(FIRST_BEST, epochs=44, small_share=0.6, turned_share=0.375),
+    replace(
+        FIRST_BEST,
+        widths=(32, 80, 160, 320),
+        epochs=54,
+        small_share=0.6,
+        turned_share=0.0,
+        label_smoothing=0.0,
+        mixup=0.5,
+        jitter=0.3,
+        seed=1000,
+    ),
+    replace(_student(FIRST_BEST, 50, 256), optimizer="muon", learning_rate=0.04),
+)
 _BEST_LARGE = Preset(
     (replace(FIRST_BEST, epochs=96, small_share=0.65, shift=1.0, jitter=0.3),), _BEST.student, image_size=64
 )
@@ -90,7 +104,7 @@ _RECORD = _distilled(
     PAPER,
     replace(FIRST_BEST, widths=PAPER.widths, epochs=200, batch_size=512, small_share=0.3, seed=1000),
     replace(PAPER, pooling="early", epochs=100, schedule="cosine", cutout=0.5, mixup=0.5, seed=2000),
-    _student(PAPER, 160, 512),
+    _student(PAPER, 280, 512),
 )
 _PAPER = Preset((PAPER,), _RECORD.student)
 
