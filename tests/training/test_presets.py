@@ -13,7 +13,7 @@ from hypermix_fast.training.presets import FIRST_QUICK, PRESETS, VERSION_1, BySi
 from tests import tiny
 
 BRIEF = {"widths": (4, 8), "epochs": 0.8, "batch_size": 30, "validations": 1}
-RECORD = BRIEF | {"preset": "record", "seed": 5}
+RECORD = BRIEF | {"preset": "record", "epochs": 1.4, "seed": 5}
 STAGES = ["teacher 1", "teacher 2", "teacher 3", "student"]
 FILES = {"config.json", "model.safetensors", "metrics.jsonl"}
 
@@ -49,7 +49,7 @@ def test_the_stages_equal_separate_calls(tmp_path):
         settings = as_record(stage) | BRIEF | {"epochs": epochs, "seed": 5 + stage.seed}
         pretrain(tmp_path / str(index), settings | {"preset": "paper", "small_share": 0})
     teachers = [tmp_path / name for name in "012"]
-    student = {"preset": "record", "epochs": 0.8, "batch_size": 30, "seed": 5}
+    student = {"preset": "record", "epochs": 1.4, "batch_size": 30, "seed": 5}
     expected, found = pretrain(None, student, teachers=teachers), pretrain()
     tiny.assert_same_weights(found, expected)
     assert found.history["training_images"] == expected.history["training_images"]
@@ -92,10 +92,10 @@ def test_all_stages_hold_out_the_same_classes():
 
 
 def test_what_a_change_means_for_each_stage():
-    options = {"preset": "record", "epochs": 0.16, "batch_size": 30, "learning_rate": 0.05, "seed": 3}
+    options = {"preset": "record", "epochs": 0.28, "batch_size": 30, "learning_rate": 0.05, "seed": 3}
     last = pretrain(None, options, backbone=tiny.backbone(), turned_share=0.25).history["settings"]
     stages = [*last["teachers"], last]
-    assert [stage["epochs"] for stage in stages] == pytest.approx([0.2, 0.2, 0.1, 0.16])
+    assert [stage["epochs"] for stage in stages] == pytest.approx([0.2, 0.2, 0.1, 0.28])
     assert [stage["learning_rate"] for stage in stages] == pytest.approx([0.05, 0.04, 0.05, 0.001])
     assert [stage["seed"] for stage in stages] == [3, 1003, 2003, 3]
     assert {(stage["batch_size"], stage["turned_share"]) for stage in stages} == {(30, 0.25)}
