@@ -81,7 +81,7 @@ FIRST_BEST = replace(
 VERSION_1 = {"quick": FIRST_QUICK, "best": FIRST_BEST, "paper": PAPER}
 
 _QUICK = Preset((replace(FIRST_QUICK, epochs=4),), _student(FIRST_QUICK, 20, 128))
-_QUICK_LARGE = Preset((replace(FIRST_QUICK, epochs=5, small_share=0.7),), _QUICK.student, image_size=64)
+_QUICK_LARGE = Preset((replace(FIRST_QUICK, epochs=5, small_share=0.6),), _QUICK.student)
 _BEST = _distilled(
     replace(FIRST_BEST, epochs=44, small_share=0.6, turned_share=0.375),
     replace(
